@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
+    account::Role,
     attempt::Reason,
     fleet::Login,
     host::{Docker, Gpu},
@@ -157,6 +158,17 @@ pub enum Status {
 }
 
 impl Status {
+    pub const ALL: [Self; 8] = [
+        Self::Queued,
+        Self::Starting,
+        Self::Running,
+        Self::Unreachable,
+        Self::Stopping,
+        Self::Succeeded,
+        Self::Failed,
+        Self::Stopped,
+    ];
+
     pub fn is_finished(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed | Self::Stopped)
     }
@@ -212,6 +224,13 @@ pub struct RunView {
     pub spec: Option<Arc<RunSpec>>,
 }
 
+impl RunView {
+    /// From its first start.
+    pub fn duration(&self, now: Timestamp) -> Option<std::time::Duration> {
+        Some(self.finished_at.unwrap_or(now).since(self.started_at?))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct JobView {
     pub id: JobId,
@@ -259,6 +278,8 @@ pub struct ListQuery {
     pub limit: Option<u32>,
     /// The items of this array or schedule, which are otherwise left out.
     pub of: Option<RunId>,
+    #[param(inline)]
+    pub status: Option<Status>,
     /// The `next` of the page before.
     pub before: Option<i64>,
 }
@@ -284,6 +305,8 @@ pub struct LogQuery {
     pub attempt: Option<u32>,
     /// The last so many lines.
     pub tail: Option<u64>,
+    /// No more than the last so many bytes.
+    pub tail_bytes: Option<u64>,
     /// What was written from this time on, to a tenth of a second.
     pub since: Option<Timestamp>,
     /// Resume in this attempt, at `from_offset`, in place of `tail` and `since`.
@@ -406,6 +429,10 @@ pub struct Tenant {
     pub id: AttemptId,
     /// Not named, if it is of a project that the caller cannot see.
     pub run: String,
+    /// These three are given only in lists of hosts, and only of a project that the caller can see.
+    pub run_id: Option<RunId>,
+    pub project: Option<String>,
+    pub user: Option<String>,
     pub allocation: Allocation,
     /// False if the host runs it and the coordinator has no record of it.
     pub known: bool,
@@ -422,6 +449,11 @@ pub struct ServerInfo {
     pub user: String,
     /// That token's name.
     pub token_name: String,
+    /// That user's role in every project.
+    pub global_role: Option<Role>,
+    /// Their role in each project in which they have one.
+    #[serde(default)]
+    pub roles: BTreeMap<String, Role>,
     /// The `pin` is not needed, since an authority vouches for the certificate.
     pub has_own_certificate: bool,
 }

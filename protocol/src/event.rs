@@ -73,6 +73,8 @@ pub struct EventQuery {
     pub since: Option<Timestamp>,
     /// The first ones after this `sequence`, in place of the newest.
     pub after: Option<i64>,
+    /// Only those before this `sequence`.
+    pub before: Option<i64>,
     /// At most 1000, which is the default.
     pub limit: Option<u32>,
     /// Wait up to so many seconds for there to be one. At most 60.

@@ -125,3 +125,9 @@ impl GatewaySpec {
         if port == usual { format!("{scheme}://{host_name}") } else { format!("{scheme}://{host_name}:{port}") }
     }
 }
+
+impl std::fmt::Display for GatewayStatus {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}

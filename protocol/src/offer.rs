@@ -31,6 +31,12 @@ impl TryFrom<f64> for Dollars {
     }
 }
 
+impl Dollars {
+    pub fn millionths(self) -> u64 {
+        self.0
+    }
+}
+
 impl From<Dollars> for f64 {
     fn from(dollars: Dollars) -> Self {
         dollars.0 as f64 / 1e6

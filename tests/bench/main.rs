@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used, reason = "a benchmark fails by panicking")]
 
 mod access;
+mod dashboard;
 mod failover;
 mod scheduler;
 mod serving;
@@ -51,6 +52,8 @@ fn main() {
         ("forward", access::forward),
         ("proxy", serving::run),
         ("failover", failover::run),
+("pages", dashboard::pages),
+("tail", dashboard::log),
     ];
     let engine =
         tool("docker", &["info", "-f", "Docker {{.ServerVersion}} with {{.Driver}}, cgroup v{{.CgroupVersion}}"]);

@@ -15,10 +15,11 @@ const CALLERS: [&str; 6] = ["nobody", "outsider", "viewer", "user", "manager", "
 /// The least caller who gets into each route. A route that is not here must be for admins alone.
 /// The run, the user and the token that the paths name are someone else's.
 const OPEN_TO: [(&str, &str); 5] = [
-    ("nobody", "GET /healthz, GET /login, POST /login"),
+    ("nobody", "GET /healthz, GET /login, POST /login, POST /sessions"),
     (
         "outsider",
-        "GET /server, GET /hosts, GET /revision, GET /fleets, GET /policies, GET /gateways, GET /users, GET /projects, GET /usage, GET /events",
+        "GET /server, GET /hosts, GET /revision, GET /fleets, GET /policies, GET /gateways, GET /users, GET /projects, GET /usage, GET /events, \
+         POST /tickets, DELETE /sessions, GET /cluster/hosts, GET /cluster/census, GET /cluster/history, GET /cluster/queue, GET /cluster/services, GET /cluster/runs",
     ),
     (
         "viewer",

@@ -9,6 +9,7 @@ pub mod joined;
 pub mod lab;
 pub mod market;
 pub mod people;
+pub mod phantoms;
 pub mod postgres;
 pub mod process;
 pub mod registry;
@@ -231,6 +232,11 @@ impl Berth {
     pub fn api(&self, method: &str, path: &str, body: &str) -> (u16, Value) {
         let (status, body) = self.http(method, &format!("/api/v1/projects/main{path}"), &self.token(), body);
         (status, serde_json::from_slice(&body).unwrap_or_default())
+    }
+
+    /// `path` is within `/cluster/`.
+    pub fn cluster(&self, path: &str, token: &str) -> Value {
+        serde_json::from_slice(&self.http("GET", &format!("/api/v1/cluster/{path}"), token, "").1).unwrap()
     }
 
     pub fn attempt_id(&self, name: &str) -> String {

@@ -7,6 +7,7 @@ pub mod backend;
 mod backup;
 pub mod check;
 pub mod cp;
+pub mod dashboard;
 pub mod delete;
 pub mod doctor;
 mod dstack_flags;

@@ -26,8 +26,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
     commands::{
-        apply, backend, check, cp, delete, doctor, event, exec, fleet, gateway, get, login, logs, metrics, offer,
-        project, ps, rerun, rollback, run, secret, server, simulate, stop, token, usage, user, volume, wait, why,
+        apply, backend, check, cp, dashboard, delete, doctor, event, exec, fleet, gateway, get, login, logs, metrics,
+        offer, project, ps, rerun, rollback, run, secret, server, simulate, stop, token, usage, user, volume, wait,
+        why,
     },
     failure::{Failure, Result},
 };
@@ -76,6 +77,8 @@ enum Command {
     Why(why::Arguments),
     /// Show a run's use of CPU, memory and GPUs over time
     Metrics(metrics::Arguments),
+    /// Open the dashboard in a browser, signed in
+    Dashboard(dashboard::Arguments),
     /// Run a command, or a shell, inside a running job
     Exec(exec::Arguments),
     /// Forward a job's ports, and make `ssh RUN` work
@@ -173,6 +176,7 @@ async fn dispatch(command: Command) -> Result<u8> {
         Command::Delete(arguments) => delete::run(arguments).await,
         Command::Why(arguments) => why::run(arguments).await,
         Command::Metrics(arguments) => metrics::run(arguments).await,
+        Command::Dashboard(arguments) => dashboard::run(arguments).await,
         Command::Cp(arguments) => cp::run(arguments).await,
         Command::Secret(arguments) => secret::run(arguments).await,
         Command::Volume(arguments) => volume::run(arguments).await,

@@ -1,10 +1,6 @@
 //! The client's half of single sign-on: it sends a browser to the identity provider, and catches the code that comes back.
 
-use std::{
-    collections::HashMap,
-    process::{Command, Stdio},
-    time::Duration,
-};
+use std::{collections::HashMap, time::Duration};
 
 use berth_protocol::{
     account::{SignOn, SignOnPage, TokenView, code_challenge},
@@ -45,8 +41,7 @@ pub async fn run(client: &Client, page: SignOnPage, opens_browser: bool) -> Resu
         "Sign on at:\n\n{url}\n\nIf the browser ends on a page that does not load, paste that page's address here."
     ));
     if opens_browser && terminal::can_ask() {
-        let mut opener = Command::new(if cfg!(target_os = "macos") { "open" } else { "xdg-open" });
-        let _ = opener.arg(&url).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        terminal::open_browser(&url);
     }
     let late = |_| Failure::own("nobody signed on within 10 minutes").advise("run `berth login` again");
     let mut answer = timeout(PATIENCE, catch(listener.ok(), &state)).await.map_err(late)?;

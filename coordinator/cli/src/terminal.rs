@@ -218,3 +218,11 @@ pub async fn confirm(question: &str, yes: bool) -> Result<()> {
         _ => Err(Failure::usage("cancelled; nothing was changed")),
     }
 }
+
+/// With the program in `BROWSER`, or else the desktop's. False if that could not be started.
+pub fn open_browser(url: &str) -> bool {
+    use std::process::{Command, Stdio};
+    let usual = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
+    let mut opener = Command::new(crate::session::variable("BROWSER").unwrap_or(usual.into()));
+    opener.arg(url).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().is_ok()
+}

@@ -108,7 +108,7 @@ impl Tour {
 
     /// All that a stop has kept from being made, as far as the newest item.
     async fn skip_the_missing(&mut self, session: &mut Session, missing: RunId) -> Result<()> {
-        let (mut query, mut made) = (ListQuery { all: true, limit: None, of: Some(self.id), before: None }, Vec::new());
+        let (mut query, mut made) = (ListQuery { all: true, of: Some(self.id), ..ListQuery::default() }, Vec::new());
         loop {
             let page: RunPage = session.call(&Call::query(&session.project_path("runs"), &query)).await?;
             made.extend(page.runs.iter().filter(|item| item.id > missing).filter_map(|item| self.id.index_of(item.id)));

@@ -22,6 +22,7 @@ pub mod shorthand;
 mod skypilot;
 mod task;
 mod volume;
+mod write;
 mod yaml;
 
 pub use describe::{reference, schema};
@@ -30,6 +31,7 @@ pub use error::Error;
 pub use fleet::{Fleet, SshHost};
 pub use settings::Settings;
 pub use task::{Repo, Task, Variables};
+pub use write::{file_of, keys_of};
 pub use yaml::MAX_FILE_BYTES;
 
 use crate::{document::Draft, error::Fault};

@@ -42,34 +42,7 @@ fn missing(kind: &str, name: &str) -> Refusal {
 
 impl Cluster {
     pub fn hosts(&self) -> Vec<HostView> {
-        self.hosts_at(Timestamp(0))
-    }
-
-    /// `now` is for their costs.
-    fn hosts_at(&self, now: Timestamp) -> Vec<HostView> {
-        let mut views: Vec<_> = self.hosts.values().map(|host| host.view_at(now)).collect();
-        views.sort_by_cached_key(|host| (host.fleet != LOCAL_FLEET, host.fleet.clone(), host.name.clone()));
-        views
-    }
-
-    /// Without the fleets that none of their projects may use, and the names of other projects' runs.
-    pub fn hosts_seen_by(&self, viewer: &str, now: Timestamp) -> Vec<HostView> {
-        let mut views = self.hosts_at(now);
-        if self.people.global_role(viewer).is_some() {
-            return views;
-        }
-        let mut fleets = std::collections::HashMap::new();
-        views.retain(|host| *fleets.entry(host.fleet.clone()).or_insert_with(|| self.sees_fleet(viewer, &host.fleet)));
-        for view in &mut views {
-            view.login = None;
-            for tenant in &mut view.attempts {
-                let run = self.placed.get(&tenant.id).and_then(|(run, _)| self.runs.get(run));
-                if !run.is_some_and(|run| self.people.sees(viewer, &run.project)) {
-                    tenant.run = crate::run::FOREIGN.into();
-                }
-            }
-        }
-        views
+        self.hosts_seen_by(berth_protocol::account::ADMIN, Timestamp(0))
     }
 
     pub fn has_host(&self, id: HostId) -> bool {

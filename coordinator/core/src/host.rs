@@ -9,7 +9,7 @@ use berth_protocol::{
     api::{HostStatus, HostView, Tenant},
     asset::Form,
     fleet::{Blocks, FleetSpec, Hop, Login, Placement},
-    host::{Gpu, Inventory},
+    host::{Docker, Gpu, Inventory},
     id::{AttemptId, HostId, RunId},
     offer::SpotPolicy,
     resources::Allocation,
@@ -232,6 +232,28 @@ impl Host {
         room
     }
 
+    pub fn status(&self) -> HostStatus {
+        let HostRecord { inventory, is_draining, rental, .. } = &self.record;
+        match self.contact {
+            _ if rental.as_ref().is_some_and(|rental| rental.ending.is_some()) => HostStatus::Terminating,
+            _ if !self.has_reported() => HostStatus::Provisioning,
+            Contact::Linked if *is_draining => HostStatus::Draining,
+            Contact::Linked if inventory.blocked.is_some() => HostStatus::Blocked,
+            Contact::Linked => HostStatus::Ready,
+            _ => HostStatus::Unreachable,
+        }
+    }
+
+    /// Someone should look at it. A machine that is on its way in or out has news, and no trouble.
+    pub fn is_troubled(&self) -> bool {
+        matches!(self.status(), HostStatus::Blocked | HostStatus::Unreachable)
+            || self.healthy.cards.contains(&0)
+            || self.doubt.is_some()
+            || !self.misfits.is_empty()
+            || !self.record.inventory.problems.is_empty()
+            || matches!(self.record.inventory.docker, Docker::Lost { .. })
+    }
+
     pub fn view(&self) -> HostView {
         self.view_at(Timestamp(0))
     }
@@ -244,14 +266,7 @@ impl Host {
             id,
             name,
             fleet,
-            status: match self.contact {
-                _ if rental.as_ref().is_some_and(|rental| rental.ending.is_some()) => HostStatus::Terminating,
-                _ if !self.has_reported() => HostStatus::Provisioning,
-                Contact::Linked if is_draining => HostStatus::Draining,
-                Contact::Linked if inventory.blocked.is_some() => HostStatus::Blocked,
-                Contact::Linked => HostStatus::Ready,
-                _ => HostStatus::Unreachable,
-            },
+            status: self.status(),
             draining: is_draining,
             version: inventory.version,
             internal_ip: self.address,
@@ -276,6 +291,9 @@ impl Host {
                 .map(|(id, tenant)| Tenant {
                     id: *id,
                     run: tenant.name.clone(),
+                    run_id: None,
+                    project: None,
+                    user: None,
                     allocation: tenant.allocation.clone(),
                     known: tenant.run.is_some(),
                 })

@@ -136,7 +136,7 @@ impl Cluster {
         let tokens = token.into_iter().collect();
         self.put_user(
             &name,
-            Some(User { name: name.clone(), created_at: now, global_role, email, subject: None, tokens }),
+            Some(User { name: name.clone(), created_at: now, global_role, email, tokens, ..User::default() }),
         );
         self.set_quota(AccountKind::User, AccountSpec { name: name.clone(), gpu_quota });
         projects.into_iter().try_for_each(|(project, role)| self.set_member(&project, &name, Some(role)).map(drop))?;

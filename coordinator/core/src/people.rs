@@ -21,6 +21,17 @@ pub struct User {
     /// The issuer and the `sub` of the account with which they sign on.
     pub(crate) subject: Option<(String, String)>,
     pub(crate) tokens: Vec<AccessToken>,
+    /// Oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) sessions: Vec<Session>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Session {
+    pub hash: String,
+    /// The hash of the one that opened it.
+    pub token: String,
+    pub expires_at: Timestamp,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,7 +53,7 @@ pub struct Project {
 pub struct People {
     pub(crate) users: BTreeMap<String, Arc<User>>,
     pub(crate) projects: BTreeMap<String, Arc<Project>>,
-    /// By the hash of a token.
+    /// By the hash of a token or a session.
     holders: HashMap<String, Arc<User>>,
 }
 
@@ -58,6 +69,15 @@ impl AccessToken {
 }
 
 impl User {
+    fn hashes(&self) -> impl Iterator<Item = &String> {
+        self.tokens.iter().map(|token| &token.hash).chain(self.sessions.iter().map(|session| &session.hash))
+    }
+
+    /// Of a session, which can end before its token does.
+    pub fn session_end(&self, hash: &str) -> Option<Timestamp> {
+        self.sessions.iter().find(|session| session.hash == hash).map(|session| session.expires_at)
+    }
+
     pub fn tokens(&self) -> Vec<TokenView> {
         self.tokens.iter().map(|token| token.view(&self.name)).collect()
     }
@@ -72,18 +92,20 @@ impl People {
     }
 
     pub(crate) fn put_user(&mut self, name: &str, user: Option<User>) {
-        for token in self.users.remove(name).iter().flat_map(|old| &old.tokens) {
-            self.holders.remove(&token.hash);
+        for hash in self.users.remove(name).iter().flat_map(|old| old.hashes()) {
+            self.holders.remove(hash);
         }
         if let Some(user) = user.map(Arc::new) {
-            self.holders.extend(user.tokens.iter().map(|token| (token.hash.clone(), user.clone())));
+            self.holders.extend(user.hashes().map(|hash| (hash.clone(), user.clone())));
             self.users.insert(name.into(), user);
         }
     }
 
-    /// The token may have expired.
-    pub fn holder(&self, token_hash: &str) -> Option<(&User, &AccessToken)> {
-        let user = self.holders.get(token_hash)?;
+    /// A session's hash gives the token that opened it. Either may have expired.
+    pub fn holder(&self, hash: &str) -> Option<(&User, &AccessToken)> {
+        let user = self.holders.get(hash)?;
+        let token_hash =
+            user.sessions.iter().find(|session| session.hash == hash).map_or(hash, |session| &session.token);
         Some((user, user.tokens.iter().find(|token| token.hash == token_hash)?))
     }
 
@@ -116,6 +138,12 @@ impl People {
     /// Also what is left of a project that has been deleted, for one who has a role in all.
     pub fn sees(&self, user: &str, project: &str) -> bool {
         self.global_role(user).is_some() || self.role(user, project).is_some()
+    }
+
+    /// None for one who has a role in all.
+    pub fn projects_of(&self, user: &str) -> Option<Vec<String>> {
+        let own = || self.project_names().filter(|project| self.sees(user, project)).cloned().collect();
+        self.global_role(user).is_none().then(own)
     }
 
     /// By the hash of each token.

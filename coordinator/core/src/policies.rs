@@ -32,7 +32,7 @@ impl Cluster {
         self.policies.get(fleet).is_none_or(|policy| policy.is_shared_with(project))
     }
 
-    pub(crate) fn sees_fleet(&self, viewer: &str, fleet: &str) -> bool {
+    pub fn sees_fleet(&self, viewer: &str, fleet: &str) -> bool {
         let projects = self.policies.get(fleet).and_then(|policy| policy.projects.as_ref());
         self.people.global_role(viewer).is_some()
             || match projects {

@@ -39,7 +39,7 @@ impl Ticket {
 
     /// The order of service among all runs. One that has room kept for it stays first of its priority, or a shift in
     /// fair share would throw away what it has gathered.
-    fn among_all(self, standing: (u64, u64), holders: &Holders) -> Place {
+    pub fn among_all(self, standing: (u64, u64), holders: &Holders) -> Place {
         (self.priority, self.seniority(holders), standing, self)
     }
 

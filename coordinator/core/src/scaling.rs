@@ -60,6 +60,16 @@ impl Meter {
         }
     }
 
+    /// Of the last hour, oldest first.
+    pub fn by_minute(&self, now: Timestamp) -> Vec<u32> {
+        let mut minutes = vec![0_u32; 60];
+        for (second, count) in &self.requests {
+            let age = usize::try_from((now.0 / 1000).saturating_sub(*second) / 60).unwrap_or(usize::MAX);
+            minutes.iter_mut().rev().nth(age).into_iter().for_each(|sum| *sum = sum.saturating_add(*count));
+        }
+        minutes
+    }
+
     pub fn load(&self, window: u64, now: Timestamp) -> Load {
         let recent = self.requests.iter().rev().take_while(|(second, _)| second + window > now.0 / 1000);
         let fresh = self.in_flight.values().filter(|(at, _)| now.since(*at) < REPORT_LASTS);

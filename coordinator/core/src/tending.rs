@@ -28,7 +28,7 @@ const MAX_FIRST_FAILURES: u32 = 3;
 
 /// What is known of a service and not stored.
 pub struct Watch {
-    meter: Meter,
+    pub meter: Meter,
     /// By group.
     trends: Vec<Trend>,
     pub alarm: Option<Timestamp>,

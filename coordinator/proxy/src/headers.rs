@@ -10,7 +10,7 @@ use hyper::{
 };
 use sha2::{Digest, Sha256};
 
-const OWN_COOKIES: &[u8] = b"berth_";
+const OWN_COOKIES: [&[u8]; 2] = [b"berth_", b"__Host-berth_"];
 /// Without `allow-same-origin`, a page's scripts are nobody to the API.
 const SANDBOX: &str = "sandbox allow-scripts allow-forms allow-popups allow-modals allow-downloads";
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -21,7 +21,7 @@ const FORWARDED_PREFIX: HeaderName = HeaderName::from_static("x-forwarded-prefix
 /// The caller's end of one connection.
 pub struct Peer {
     pub(crate) address: IpAddr,
-    pub(crate) is_tls: bool,
+    pub is_tls: bool,
     forwarded_for: HeaderValue,
     forwarded: String,
 }
@@ -126,8 +126,7 @@ pub fn prepare_request(parts: &mut Parts, peer: &Peer, protocol: Option<HeaderVa
     // The proxy has answered it.
     headers.remove(header::EXPECT);
     if headers.contains_key(header::COOKIE) {
-        let others: Vec<_> =
-            items(headers, header::COOKIE, b';').filter(|cookie| !cookie.starts_with(OWN_COOKIES)).collect();
+        let others: Vec<_> = items(headers, header::COOKIE, b';').filter(|cookie| !has_own_name(cookie)).collect();
         let others = HeaderValue::from_bytes(&others.join(&b"; "[..])).ok().filter(|others| !others.is_empty());
         headers.remove(header::COOKIE);
         headers.extend(others.map(|others| (header::COOKIE, others)));
@@ -152,10 +151,14 @@ pub fn prepare_request(parts: &mut Parts, peer: &Peer, protocol: Option<HeaderVa
     };
 }
 
+fn has_own_name(cookie: &[u8]) -> bool {
+    OWN_COOKIES.iter().any(|start| cookie.starts_with(start))
+}
+
 /// A browser takes the name of a cookie that has none from its value.
 fn is_own_cookie(cookie: &HeaderValue) -> bool {
     let bytes = cookie.as_bytes().trim_ascii_start();
-    bytes.strip_prefix(b"=").unwrap_or(bytes).trim_ascii_start().starts_with(OWN_COOKIES)
+    has_own_name(bytes.strip_prefix(b"=").unwrap_or(bytes).trim_ascii_start())
 }
 
 pub fn prepare_response(

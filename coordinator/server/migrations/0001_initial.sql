@@ -33,7 +33,7 @@ CREATE TABLE projects (
 
 CREATE TABLE users (
     name TEXT PRIMARY KEY,
-    -- JSON, with the SHA-256 of each token.
+    -- JSON, with the SHA-256 of each token and session.
     record TEXT NOT NULL
 ) STRICT;
 
@@ -66,6 +66,9 @@ CREATE TABLE events (
 ) STRICT;
 
 CREATE INDEX events_by_audience ON events (audience, sequence);
+CREATE INDEX events_by_name ON events (name, sequence);
+CREATE INDEX events_by_topic ON events (topic, sequence) WHERE topic <> 'run';
+CREATE INDEX events_by_user ON events (user_name, sequence) WHERE user_name IS NOT NULL;
 
 CREATE TABLE fleets (
     name TEXT PRIMARY KEY,
@@ -111,7 +114,11 @@ CREATE TABLE runs (
     -- Its index there.
     item INTEGER,
     finished INTEGER NOT NULL,
-    succeeded INTEGER NOT NULL,
+    -- These four repeat the record, to search and sort by. The last two are milliseconds, and millionths of a dollar.
+    status TEXT NOT NULL,
+    user_name TEXT NOT NULL,
+    duration INTEGER NOT NULL,
+    cost INTEGER NOT NULL,
     -- Milliseconds since 1970.
     finished_at INTEGER,
     -- Until `keep_logs` has passed.
@@ -125,6 +132,13 @@ CREATE INDEX runs_by_project ON runs (project, parent, sequence);
 CREATE INDEX runs_by_end ON runs (has_logs, finished_at) WHERE finished = 1;
 CREATE INDEX items ON runs (parent) WHERE parent IS NOT NULL;
 CREATE INDEX unfinished_runs ON runs (project, parent, sequence) WHERE finished = 0;
+-- For searches, which leave out items and replicas.
+CREATE INDEX roots ON runs (sequence) WHERE parent IS NULL;
+CREATE INDEX roots_by_name ON runs (name, sequence) WHERE parent IS NULL;
+CREATE INDEX roots_by_status ON runs (status, sequence) WHERE parent IS NULL;
+CREATE INDEX roots_by_user ON runs (user_name, sequence) WHERE parent IS NULL;
+CREATE INDEX roots_by_duration ON runs (duration, sequence) WHERE parent IS NULL;
+CREATE INDEX roots_by_cost ON runs (cost, sequence) WHERE parent IS NULL;
 
 CREATE TABLE specs (
     run INTEGER PRIMARY KEY REFERENCES runs (sequence) ON DELETE CASCADE,

@@ -10,12 +10,14 @@ mod fleets;
 mod input;
 mod metrics;
 mod output;
+mod overview;
 mod policies;
 mod projects;
 mod renting;
 mod runs;
 mod secrets;
 mod services;
+mod sessions;
 mod submissions;
 mod tokens;
 mod users;
@@ -35,7 +37,7 @@ use utoipa::{
     openapi::security::{Http, HttpAuthScheme, SecurityScheme},
 };
 
-pub use self::{access::take_seat, error::ApiError, fleets::new_token};
+pub use self::{error::ApiError, fleets::new_token, sessions::Tickets};
 use crate::Server;
 
 #[derive(OpenApi)]
@@ -46,6 +48,8 @@ use crate::Server;
         cluster::server,
         cluster::hosts,
         cluster::revision,
+        overview::hosts, overview::census, overview::history, overview::queue, overview::services, overview::runs,
+        sessions::ticket, sessions::open, sessions::close,
         fleets::list, fleets::put, fleets::delete, fleets::token, fleets::enrol, fleets::drain, fleets::resume, fleets::remove,
         fleets::clear, fleets::stop_unknown,
         metrics::of_run,
@@ -150,6 +154,14 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/api/v1/gateways/{name}", delete(services::delete_gateway))
         .route("/api/v1/usage", get(projects::usage))
         .route("/api/v1/revision", get(cluster::revision))
+        .route("/api/v1/cluster/hosts", get(overview::hosts))
+        .route("/api/v1/cluster/census", get(overview::census))
+        .route("/api/v1/cluster/history", get(overview::history))
+        .route("/api/v1/cluster/queue", get(overview::queue))
+        .route("/api/v1/cluster/services", get(overview::services))
+        .route("/api/v1/cluster/runs", get(overview::runs))
+        .route("/api/v1/tickets", post(sessions::ticket))
+        .route("/api/v1/sessions", post(sessions::open).delete(sessions::close))
         .nest("/api/v1/projects/{project}", project)
         .fallback(unknown(StatusCode::NOT_FOUND, "no_such_route", "there is no such route"))
         .method_not_allowed_fallback(unknown(
@@ -157,6 +169,7 @@ pub fn router(server: Arc<Server>) -> Router {
             "wrong_method",
             "the route does not take that method",
         ))
+        .layer(axum::middleware::from_fn_with_state(server.clone(), access::take_seat))
         .with_state(server)
 }
 

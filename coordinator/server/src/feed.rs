@@ -89,15 +89,15 @@ impl Feed {
         Ok(self.server.logs.open(self.attempt(number).context("no such attempt")?.id))
     }
 
-    /// With both `since` and `tail`, the later of the two.
+    /// With several of `since`, `tail` and `tail_bytes`, the latest.
     async fn beginning(&self) -> Result<(u32, u64)> {
-        let LogQuery { attempt, since, tail, from_attempt, from_offset, .. } = self.query;
+        let LogQuery { attempt, since, tail, mut tail_bytes, from_attempt, from_offset, .. } = self.query;
         if let Some(number) = from_attempt {
             return Ok((number, from_offset));
         }
         let (first, last) = attempt.map_or((1, self.attempts().len().try_into()?), |only| (only, only));
         let (mut beginning, mut lines) = ((first, 0), tail);
-        if since.is_none() && tail.is_none() {
+        if since.is_none() && tail.is_none() && tail_bytes.is_none() {
             return Ok(beginning);
         }
         for number in (first..=last).rev().filter(|number| self.attempt(*number).is_some()) {
@@ -106,12 +106,17 @@ impl Feed {
             let _ = tokio::time::timeout(PATIENCE, growth.wait_for(|layout| layout.size() >= size)).await.is_ok();
             let find = move |log: &Log| {
                 let by_time = since.map_or(Ok(Some(0)), |time| log.offset_since(time))?.unwrap_or(log.size());
+                let by_bytes = tail_bytes.map_or(0, |bytes| log.size().saturating_sub(bytes));
                 let by_lines = lines.map(|lines| log.tail(lines)).transpose()?;
-                Ok((by_time.max(by_lines.map_or(0, |(offset, _)| offset)), by_lines.map(|(_, wanted)| wanted)))
+                Ok((
+                    by_time.max(by_bytes).max(by_lines.map_or(0, |(offset, _)| offset)),
+                    by_lines.map(|(_, wanted)| wanted),
+                ))
             };
             let (offset, wanted) = log.on_disk(find).await?;
-            (beginning, lines) = ((number, offset), wanted);
-            if offset > 0 || lines == Some(0) {
+            (beginning, lines, tail_bytes) =
+                ((number, offset), wanted, tail_bytes.map(|bytes| bytes.saturating_sub(log.size())));
+            if offset > 0 || lines == Some(0) || tail_bytes == Some(0) {
                 break;
             }
         }

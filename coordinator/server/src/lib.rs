@@ -12,6 +12,7 @@ mod defaults;
 mod engine;
 mod exposition;
 mod feed;
+mod history;
 mod http;
 mod identity;
 mod keepsakes;
@@ -115,6 +116,8 @@ struct Server {
     store: Store,
     logs: Logs,
     samples: samples::Samples,
+    history: history::History,
+    tickets: api::Tickets,
     retention: Retention,
     throttle: throttle::Throttle,
     admission: Admission,
@@ -220,6 +223,8 @@ async fn lead(
         store,
         logs,
         samples: samples::Samples::new(state.join("metrics")),
+        history: history::History::open(state.join("metrics/use.v1.json")),
+        tickets: Default::default(),
         retention: config.retention,
         throttle: throttle::Throttle::new(config.limits),
         admission: config.admission,
@@ -236,16 +241,14 @@ async fn lead(
     serving::publish(&server).await;
     tokio::spawn(serving::keep_publishing(server.clone()));
     tokio::spawn(upkeep::run(server.clone()));
+    tokio::spawn(history::keep(server.clone()));
     config.otlp.map(|collector| tokio::spawn(otlp::run(server.clone(), collector)));
     tokio::spawn(notify::run(server.clone()));
     tokio::spawn(links::accept_local(server.clone(), hosts));
     tokio::spawn(links::accept_remote(server.clone(), joins));
     Tunnels::follow(&server, None).await;
     renting::start(&server);
-    let front = http::Front {
-        server: server.clone(),
-        api: hyper_util::service::TowerToHyperService::new(api::router(server.clone())),
-    };
+    let front = http::Front::new(server.clone());
     let tls = berth_proxy::listen::Tls::Offered(server.tls.clone());
     let (limit, lanes) = (config.limits.connections, [tokio::runtime::Handle::current()]);
     tokio::spawn(async move { berth_proxy::listen::serve(api, tls, limit, front.into(), &lanes).await });

@@ -60,6 +60,15 @@ impl Samples {
         latest.iter().map(|(host, (_, samples))| (*host, samples.clone())).collect()
     }
 
+    pub fn of_gpus(&self, host: HostId) -> Vec<GpuSample> {
+        let latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        latest
+            .get(&host)
+            .filter(|(at, _)| at.elapsed() < STALE_AFTER)
+            .map(|(_, samples)| samples.gpus.clone())
+            .unwrap_or_default()
+    }
+
     pub fn history(&self, attempt: AttemptId) -> Vec<Sample> {
         read(&path(&self.folder, attempt))
     }

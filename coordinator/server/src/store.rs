@@ -2,6 +2,7 @@
 
 pub mod lease;
 pub mod schema;
+pub mod search;
 pub mod sql;
 mod writer;
 
@@ -13,7 +14,8 @@ use std::{
 use anyhow::Result;
 use berth_core::Run;
 use berth_protocol::{
-    event::{Entry, EventQuery},
+    api::Status,
+    event::{Entry, EventQuery, Topic},
     id::RunId,
     items::Items,
     spec::RunSpec,
@@ -34,6 +36,14 @@ pub struct Store {
     database: Database,
     idle: Mutex<Vec<Connection>>,
     readers: Semaphore,
+    names: tokio::sync::Mutex<search::Names>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Which {
+    All,
+    Unfinished,
+    Only(Status),
 }
 
 fn parse<T: DeserializeOwned>((json,): (String,)) -> Result<T> {
@@ -46,7 +56,7 @@ fn timestamp(millis: i64) -> Timestamp {
 
 impl Store {
     pub fn new(database: Database) -> Self {
-        Self { database, idle: Mutex::default(), readers: Semaphore::new(READERS) }
+        Self { database, idle: Mutex::default(), readers: Semaphore::new(READERS), names: Default::default() }
     }
 
     async fn rows<T: Row>(&self, sql: &str, values: Vec<Value>) -> Result<Vec<T>> {
@@ -93,12 +103,15 @@ impl Store {
         &self,
         project: &str,
         parent: Option<i64>,
-        finished_too: bool,
+        which: Which,
         before: i64,
         limit: u32,
     ) -> Result<Vec<Run>> {
-        let (index, state) =
-            if finished_too { ("runs_by_project", "") } else { ("unfinished_runs", "AND finished = 0") };
+        let (index, state) = match which {
+            Which::All => ("runs_by_project", String::new()),
+            Which::Unfinished => ("unfinished_runs", "AND finished = 0".into()),
+            Which::Only(status) => ("runs_by_project", format!("AND status = '{status}'")),
+        };
         let (index, kin) = (self.database.by_index(index), if parent.is_some() { "= $4" } else { "IS NULL" });
         let page = format!(
             "SELECT record FROM runs {index} WHERE project = $1 AND parent {kin} AND sequence < $2 {state} ORDER BY sequence DESC LIMIT $3"
@@ -108,8 +121,9 @@ impl Store {
 
     /// Those that have finished, and either succeeded or not.
     pub async fn finished_items(&self, array: &Run, have_succeeded: bool) -> Result<Items> {
-        let select = "SELECT item FROM runs WHERE parent = $1 AND finished = 1 AND succeeded = $2";
-        let rows: Vec<(i64,)> = self.rows(select, values![array.sequence, have_succeeded]).await?;
+        let is = if have_succeeded { "=" } else { "<>" };
+        let select = format!("SELECT item FROM runs WHERE parent = $1 AND finished = 1 AND status {is} 'succeeded'");
+        let rows: Vec<(i64,)> = self.rows(&select, values![array.sequence]).await?;
         Ok(rows.into_iter().filter_map(|(index,)| u32::try_from(index).ok()).collect())
     }
 
@@ -148,8 +162,22 @@ impl Store {
 
     /// Oldest first. With no `projects`, of all of them and of the coordinator itself.
     pub async fn events(&self, projects: Option<&[String]>, wanted: &EventQuery, limit: u32) -> Result<Vec<Entry>> {
-        let mut sql = "SELECT record FROM events WHERE sequence > $1 AND at >= $2".to_owned();
-        let mut values = values![wanted.after.unwrap_or(0), wanted.since.unwrap_or_default(), limit];
+        let (index, its_rows) = match wanted {
+            EventQuery { name: Some(_), .. } => (self.database.by_index("events_by_name"), ""),
+            EventQuery { topic: Some(topic), .. } if *topic != Topic::Run => {
+                (self.database.by_index("events_by_topic"), "AND topic <> 'run'")
+            }
+            EventQuery { user: Some(_), .. } => (self.database.by_index("events_by_user"), ""),
+            _ => (String::new(), ""),
+        };
+        let mut sql =
+            format!("SELECT record FROM events {index} WHERE sequence > $1 AND sequence < $4 AND at >= $2 {its_rows}");
+        let mut values = values![
+            wanted.after.unwrap_or(0),
+            wanted.since.unwrap_or_default(),
+            limit,
+            wanted.before.unwrap_or(i64::MAX)
+        ];
         match projects {
             Some([]) => return Ok(Vec::new()),
             Some(projects) => {

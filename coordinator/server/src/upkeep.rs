@@ -12,7 +12,12 @@ use berth_protocol::{
     time::Timestamp,
 };
 
-use crate::{Server, api::ApiError, blocking, store::Write};
+use crate::{
+    Server,
+    api::ApiError,
+    blocking,
+    store::{Which, Write},
+};
 
 const EVERY: Duration = Duration::from_secs(3600);
 
@@ -32,6 +37,7 @@ pub async fn run(server: Arc<Server>) {
             .into_iter()
             .filter_map(Result::err)
             .for_each(|error| tracing::warn!("cannot remove what is past its time: {error}"));
+        server.store.forget_names().await;
         tokio::time::sleep(pause).await;
     }
 }
@@ -105,7 +111,7 @@ async fn sweep_events(server: &Server) -> Result<(), ApiError> {
 /// With its items. It must have finished.
 pub async fn delete_run(server: &Server, run: &Run, event: Option<Entry>) -> Result<(), ApiError> {
     while let items @ [_, ..] =
-        &server.store.list(&run.project, Some(run.sequence), true, i64::MAX, MAX_PAGE).await?[..]
+        &server.store.list(&run.project, Some(run.sequence), Which::All, i64::MAX, MAX_PAGE).await?[..]
     {
         erase(server, items, None).await?;
     }

@@ -51,7 +51,7 @@ pub async fn run(Arguments { run, host, user, since, tail, watch, json, .. }: Ar
     // A run's name means something only within a project.
     let project = run.as_ref().map(|_| session.project.clone()).or(session::PROJECT_FLAG.get().cloned());
     let (after, limit) = since.map_or((None, Some(tail)), |_| (Some(0), None));
-    let mut query = EventQuery { project, user, topic, name: run.or(host), since, after, limit, wait: 0 };
+    let mut query = EventQuery { project, user, topic, name: run.or(host), since, after, before: None, limit, wait: 0 };
     let mut events = Vec::new();
     loop {
         let page: Vec<Entry> = session.call(&Call::query("/events", &query)).await?;

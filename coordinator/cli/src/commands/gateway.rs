@@ -50,7 +50,7 @@ pub async fn run(Arguments { action, json }: Arguments) -> Result<()> {
         return terminal::print_json(&gateways);
     }
     let row = |gateway: &GatewayView| {
-        let (status, expiry) = (format!("{:?}", gateway.status).to_lowercase(), gateway.certificates.values().min());
+        let (status, expiry) = (gateway.status, gateway.certificates.values().min());
         let name = format!("{}{}", gateway.name, if gateway.default { " (default)" } else { "" });
         [
             cell(name),

@@ -55,7 +55,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
 async fn list(session: &mut Session, arguments: &Arguments) -> Result<Vec<RunView>> {
     let limit = arguments.last.map(|last| last.min(MAX_PAGE));
     let of = if let Some(run) = &arguments.of { Some(session.find(run).await?.id) } else { None };
-    let mut query = ListQuery { all: arguments.all || limit.is_some(), limit, of, before: None };
+    let mut query = ListQuery { all: arguments.all || limit.is_some(), limit, of, ..ListQuery::default() };
     let (mut runs, wanted) = (Vec::new(), arguments.last.map_or(usize::MAX, |last| last as usize));
     loop {
         let page: RunPage = session.call(&Call::query(&session.project_path("runs"), &query)).await?;

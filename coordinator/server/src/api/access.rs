@@ -8,15 +8,20 @@ use std::{
 };
 
 use axum::{
-    extract::FromRequestParts,
-    http::{HeaderMap, StatusCode, header::AUTHORIZATION, request::Parts},
+    body::Body,
+    extract::{FromRequestParts, Request, State},
+    http::{StatusCode, header::AUTHORIZATION, request::Parts},
+    middleware::Next,
+    response::Response,
 };
 use berth_core::{AccessToken, HOME_TOKEN, People, Run};
 use berth_protocol::{
     account::{ADMIN, Role},
     event::{Entry, Topic},
+    session::Cookie,
     time::Timestamp,
 };
+use http_body_util::BodyExt;
 
 use super::{
     error::ApiError,
@@ -36,26 +41,44 @@ const RECHECK: Duration = Duration::from_secs(60);
 pub struct Caller {
     pub user: String,
     pub token: AccessToken,
+    /// The hash of what the request carried: that token, or a session that it opened.
+    pub proof: String,
+    expires_at: Timestamp,
     pub people: Arc<People>,
 }
 
 impl Caller {
-    fn of(server: &Server, headers: &HeaderMap) -> Result<Self, ApiError> {
-        let credentials = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let token =
-            credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
+    fn of(server: &Server, request: &Parts) -> Result<Self, ApiError> {
+        let credentials = request.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let token = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let proof =
+            token.map(|(_, token)| hash_token(token.trim())).or_else(|| request.extensions.get().map(Cookie::hash));
         let people = server.engine.people();
-        let message = match token.and_then(|token| people.holder(&hash_token(token))) {
-            Some((user, token)) if !token.has_expired(Timestamp::now()) => {
-                return Ok(Self { user: user.name.clone(), token: token.clone(), people: people.clone() });
+        let message = match proof.as_ref().map(|proof| (proof, people.holder(proof))) {
+            Some((proof, Some((user, token)))) => {
+                let expires_at = user.session_end(proof).or(token.expires_at).unwrap_or(Timestamp(u64::MAX));
+                if expires_at > Timestamp::now() {
+                    return Ok(Self {
+                        user: user.name.clone(),
+                        token: token.clone(),
+                        proof: proof.clone(),
+                        expires_at,
+                        people: people.clone(),
+                    });
+                }
+                format!("the token expired at {expires_at}")
             }
-            Some((_, token)) => format!("the token expired at {}", token.expires_at.unwrap_or_default()),
-            None if token.is_some() => "the token is not valid, or has been revoked".into(),
+            Some(_) => "the token is not valid, or has been revoked".into(),
             None => "the request has no token".into(),
         };
         Err(ApiError::new(StatusCode::UNAUTHORIZED, "bad_token", message).hint(
             "run `berth login`, or set BERTH_TOKEN (`Authorization: Bearer`) to a token from an admin; on the coordinator's own machine, unset it",
         ))
+    }
+
+    /// The home's token needs none, so that it is never kept out.
+    pub fn seat(&self, server: &Server) -> Result<Option<Seat>, ApiError> {
+        ((&*self.user, &*self.token.name) != (ADMIN, HOME_TOKEN)).then(|| seat_for(server, &self.user)).transpose()
     }
 
     pub fn is_admin(&self) -> bool {
@@ -64,6 +87,11 @@ impl Caller {
 
     pub fn sees(&self, project: &str) -> bool {
         self.people.sees(&self.user, project)
+    }
+
+    /// With none, the caller sees all that there are or have been.
+    pub fn projects(&self) -> Option<Vec<String>> {
+        self.people.projects_of(&self.user)
     }
 
     pub fn deed(&self, topic: Topic, name: &str, action: &str) -> Entry {
@@ -88,11 +116,11 @@ impl Caller {
 
     /// Ends when the token or the role is gone, for what goes on long after it was let in.
     pub fn lapse(&self, server: &Server, project: &str, least: Role) -> impl Future<Output = ()> + use<> {
-        let (mut people, token, project) = (server.engine.watch_people(), self.token.clone(), project.to_owned());
+        let (mut people, proof, project) = (server.engine.watch_people(), self.proof.clone(), project.to_owned());
         let is_gone = move |people: &Arc<People>| {
-            people.holder(&token.hash).is_none_or(|(user, _)| people.role(&user.name, &project) < Some(least))
+            people.holder(&proof).is_none_or(|(user, _)| people.role(&user.name, &project) < Some(least))
         };
-        let end = self.token.expires_at.unwrap_or(Timestamp(u64::MAX));
+        let end = self.expires_at;
         async move {
             while end > Timestamp::now()
                 && tokio::time::timeout(end.since(Timestamp::now()).min(RECHECK), people.wait_for(&is_gone))
@@ -103,11 +131,15 @@ impl Caller {
     }
 }
 
-/// A request with no valid token costs next to nothing, and the home's token is never kept out.
-pub fn take_seat(server: &Server, headers: &HeaderMap) -> Result<Option<Seat>, ApiError> {
-    let caller =
-        Caller::of(server, headers).ok().filter(|caller| (&*caller.user, &*caller.token.name) != (ADMIN, HOME_TOKEN));
-    caller.map(|caller| seat_for(server, &caller.user)).transpose()
+/// A request with no valid token costs next to nothing.
+pub async fn take_seat(State(server): State<Arc<Server>>, request: Request, next: Next) -> Result<Response, ApiError> {
+    let (parts, body) = request.into_parts();
+    let seat = Caller::of(&server, &parts).map_or(Ok(None), |caller| caller.seat(&server))?;
+    // The body keeps the seat for as long as it streams.
+    Ok(next
+        .run(Request::from_parts(parts, body))
+        .await
+        .map(|body| Body::new(body.map_err(move |error| (error, &seat).0))))
 }
 
 pub fn seat_for(server: &Server, user: &str) -> Result<Seat, ApiError> {
@@ -134,7 +166,7 @@ impl FromRequestParts<Arc<Server>> for Caller {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, ApiError> {
-        Self::of(server, &parts.headers)
+        Self::of(server, parts)
     }
 }
 
@@ -144,7 +176,7 @@ impl FromRequestParts<Arc<Server>> for Admin {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, ApiError> {
-        let caller = Caller::of(server, &parts.headers)?;
+        let caller = Caller::of(server, parts)?;
         caller.require_admin("do that").map(|()| Self(caller))
     }
 }
@@ -216,7 +248,7 @@ impl<R: Least> FromRequestParts<Arc<Server>> for Member<R> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, ApiError> {
-        let (caller, project) = (Caller::of(server, &parts.headers)?, path_part(parts, "project").await?);
+        let (caller, project) = (Caller::of(server, parts)?, path_part(parts, "project").await?);
         let (user, least) = (&caller.user, R::ROLE);
         match caller.people.role(user, &project) {
             Some(role) if role >= least => Ok(Self { caller, project, role, least: PhantomData }),

@@ -30,7 +30,10 @@ pub async fn health(State(server): State<Arc<Server>>) -> Result<&'static str, A
 /// The coordinator's version, and whose the token is
 #[utoipa::path(get, path = "/api/v1/server", responses((status = OK, body = ServerInfo), (status = "default", body = Problem)))]
 pub async fn server(State(server): State<Arc<Server>>, caller: Caller) -> Json<ServerInfo> {
+    let role = |project: &String| Some((project.clone(), caller.people.role(&caller.user, project)?));
     Json(ServerInfo {
+        global_role: caller.people.global_role(&caller.user),
+        roles: caller.people.project_names().filter_map(role).collect(),
         version: berth_protocol::VERSION.into(),
         join_url: server.join_url.clone(),
         pin: server.trust.pin,

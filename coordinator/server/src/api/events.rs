@@ -32,11 +32,8 @@ pub async fn list(
     let (mut news, deadline) = (server.engine.revision(), Instant::now() + wait_limit(Some(query.wait)));
     loop {
         // As they are after each wait.
-        let (people, user) = (server.engine.people(), &caller.user);
-        let own = || people.project_names().filter(|project| people.sees(user, project)).cloned().collect::<Vec<_>>();
-        let projects = people
-            .holder(&caller.token.hash)
-            .map_or(Some(Vec::new()), |_| people.global_role(user).is_none().then(own));
+        let people = server.engine.people();
+        let projects = people.holder(&caller.proof).map_or(Some(Vec::new()), |_| people.projects_of(&caller.user));
         let limit = query.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE);
         let events = server.store.events(projects.as_deref(), &query, limit).await?;
         if !events.is_empty() || Instant::now() >= deadline || timeout_at(deadline, news.changed()).await.is_err() {

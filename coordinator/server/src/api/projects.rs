@@ -16,7 +16,7 @@ use super::{
     input::{Body, Name},
     runs::Answer,
 };
-use crate::{Server, blocking, upkeep};
+use crate::{Server, blocking, store::Which, upkeep};
 
 fn show_quota(spec: &AccountSpec) -> String {
     spec.gpu_quota.map_or("no GPU quota".into(), |gpus| format!("a GPU quota of {gpus}"))
@@ -67,7 +67,7 @@ pub async fn delete(State(server): State<Arc<Server>>, member: Member<Viewer>, _
     let name = member.project.clone();
     server.engine.ask(move |cluster| cluster.check_project_is_idle(&name)).await??;
     let mut before = i64::MAX;
-    while let runs @ [.., last] = &server.store.list(&member.project, None, true, before, MAX_PAGE).await?[..] {
+    while let runs @ [.., last] = &server.store.list(&member.project, None, Which::All, before, MAX_PAGE).await?[..] {
         before = last.sequence;
         for run in runs.iter().filter(|run| run.status().is_finished()) {
             upkeep::delete_run(&server, run, None).await?;

@@ -17,7 +17,7 @@ use super::{
     error::ApiError,
     input::{Body, Query, no_such_run, wait_limit},
 };
-use crate::{Server, postmortem};
+use crate::{Server, postmortem, store::Which};
 
 pub type Answer<T> = Result<Json<T>, ApiError>;
 
@@ -50,8 +50,9 @@ pub async fn list(
 ) -> Answer<RunPage> {
     let limit = query.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE);
     let parent = if let Some(id) = query.of { Some(stored(&server, id).await?.sequence) } else { None };
+    let which = query.status.map_or(if query.all { Which::All } else { Which::Unfinished }, Which::Only);
     let mut runs =
-        server.store.list(&member.project, parent, query.all, query.before.unwrap_or(i64::MAX), limit + 1).await?;
+        server.store.list(&member.project, parent, which, query.before.unwrap_or(i64::MAX), limit + 1).await?;
     let has_more = !runs.split_off(runs.len().min(limit as usize)).is_empty();
     let next = runs.last().filter(|_| has_more).map(|run| run.sequence);
     Ok(Json(RunPage {

@@ -65,7 +65,7 @@ pub async fn link(
     } else {
         berth_protocol::account::Role::Admin
     };
-    let (lapse, seat) = (member.lapse(&server, &run.project, least), super::take_seat(&server, request.headers())?);
+    let (lapse, seat) = (member.lapse(&server, &run.project, least), member.seat(&server)?);
     let upgrade = hyper::upgrade::on(&mut request);
     tokio::spawn(async move {
         if let Ok(socket) = upgrade.await

@@ -166,6 +166,11 @@ impl Database {
     pub fn by_index(&self, name: &str) -> String {
         if self.is_shared() { String::new() } else { format!("INDEXED BY {name}") }
     }
+
+    /// Likewise, for the primary key.
+    pub fn by_key(&self) -> &'static str {
+        if self.is_shared() { "" } else { "NOT INDEXED" }
+    }
 }
 
 impl Connection {

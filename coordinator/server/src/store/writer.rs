@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context, Result, anyhow};
 use berth_core::{Changes, Run, Snapshot};
-use berth_protocol::{api::Status, event::Entry, id::RunId};
+use berth_protocol::{event::Entry, id::RunId};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
@@ -273,21 +273,23 @@ impl Writer {
     }
 
     async fn write_run(&mut self, run: &Run, is_new: bool) -> Result<()> {
-        let status = run.status();
+        let (status, [duration, cost]) = (run.status(), super::search::figures(run));
         let mut cells = values![
             run.sequence,
             status.is_finished(),
-            status == Status::Succeeded,
+            status.to_string(),
             run.finished_at(),
-            serde_json::to_string(run)?
+            serde_json::to_string(run)?,
+            duration,
+            cost
         ];
         let sql = if is_new {
             let (parent, item) = run.parent.map(|parent| (parent.sequence, parent.index)).unzip();
-            cells.extend(values![run.id.to_string(), &run.project, &run.name, parent, item]);
-            "INSERT INTO runs (sequence, finished, succeeded, finished_at, record, id, project, name, parent, item)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
+            cells.extend(values![run.id.to_string(), &run.project, &run.name, &run.user, parent, item]);
+            "INSERT INTO runs (sequence, finished, status, finished_at, record, duration, cost, id, project, name, user_name, parent, item)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)"
         } else {
-            "UPDATE runs SET finished = $2, succeeded = $3, finished_at = $4, record = $5 WHERE sequence = $1"
+            "UPDATE runs SET finished = $2, status = $3, finished_at = $4, record = $5, duration = $6, cost = $7 WHERE sequence = $1"
         };
         self.execute(sql, cells).await?;
         if let Some(url) = run.notify_url().filter(|_| status.is_finished()) {
