@@ -81,7 +81,7 @@ impl FleetSpec {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct FleetView {
     pub name: String,
     pub placement: Option<Placement>,

@@ -46,7 +46,8 @@ fn cluster(runs: usize, hosts: usize) -> (Berth, Phantoms) {
                     "resources": {"gpu": {"count": {"min": gpus, "max": gpus}}},
                 });
                 let token = &tokens[usize::from(number % 5 == 0)];
-                let (status, body) = berth.http("POST", "/api/v1/projects/main/runs", token, json!({"spec": spec}).to_string());
+                let (status, body) =
+                    berth.http("POST", "/api/v1/projects/main/runs", token, json!({"spec": spec}).to_string());
                 assert_eq!(status, 200, "{}", String::from_utf8_lossy(&body));
             }
         };
@@ -83,7 +84,11 @@ pub fn pages(_: &Berth) {
     let (large, small) = (cluster(RUNS, HOSTS), cluster(RUNS / 10, HOSTS / 10));
     for path in PAGES {
         let sides = [&large.0, &small.0].map(|berth| move || drop(fetch(berth, path)));
-        compare(&format!("`{path}` with 100,000 runs and 1,000 hosts; with a tenth"), [&sides[0], &sides[1]], "at most 2");
+        compare(
+            &format!("`{path}` with 100,000 runs and 1,000 hosts; with a tenth"),
+            [&sides[0], &sides[1]],
+            "at most 2",
+        );
     }
 }
 
@@ -101,5 +106,9 @@ pub fn log(berth: &Berth) {
         let frames = fetch(berth, &feed);
         assert!(frames.windows(7).rev().any(|window| window == b"the end"));
     };
-    compare("A run's page and the end of its log of 1 GB; of 1 MB", [&|| open("large"), &|| open("small")], "at most 2");
+    compare(
+        "A run's page and the end of its log of 1 GB; of 1 MB",
+        [&|| open("large"), &|| open("small")],
+        "at most 2",
+    );
 }

@@ -52,8 +52,8 @@ fn main() {
         ("forward", access::forward),
         ("proxy", serving::run),
         ("failover", failover::run),
-("pages", dashboard::pages),
-("tail", dashboard::log),
+        ("pages", dashboard::pages),
+        ("tail", dashboard::log),
     ];
     let engine =
         tool("docker", &["info", "-f", "Docker {{.ServerVersion}} with {{.Driver}}, cgroup v{{.CgroupVersion}}"]);

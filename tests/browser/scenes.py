@@ -29,6 +29,7 @@ def download(page, label):
 
 def press(page, label):
     """With the keyboard alone."""
+    expect(page.get_by_text(label, exact=True).first).to_be_visible()
     for _ in range(80):
         if page.evaluate("document.activeElement.textContent") == label:
             return page.keyboard.press("Enter")
@@ -76,7 +77,7 @@ def a_run_goes_from_queued_to_done_with_its_log_streaming(stage):
     expect(page).not_to_have_url(before)
     section(page, "Runs")
     page.get_by_label("Search").fill("SEC")
-    page.get_by_label("Status").select_option("succeeded")
+    page.locator("select[name=status]").select_option("succeeded")
     page.get_by_role("button", name="Apply").click()
     expect(page).to_have_url("/runs?search=SEC&status=succeeded")
     expect(page.locator("tbody a")).to_have_text(["second", "second"])
@@ -176,7 +177,7 @@ def hostile_names_logs_and_services_do_nothing(stage):
     berth("user", "create", "mallory", "--email", "<script>alert(4)</script>@x")
     page = stage.admin("logs")
     expect(page.locator(".terminal div div").first).to_have_text(HOSTILE)
-    expect(page.locator(".terminal div div").nth(1)).to_contain_text(re.compile(r"^link\s"))
+    expect(page.locator(".terminal div div").nth(1)).to_have_text("link")
     expect(page.locator("#file")).to_contain_text("<script>alert(2)</script>")
     paths = ["/runs/main/logs", "/runs/main/logs/search?q=<script>", "/runs/main/message", "/", "/runs", "/events", "/members"]
     for path in [*paths, f"/runs?search={HOSTILE}&user={HOSTILE}", f"/sign-in?next={HOSTILE}", "/hosts/<img src=x onerror=alert(5)>"]:

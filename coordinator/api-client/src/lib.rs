@@ -7,7 +7,12 @@ use axum::{
     body::{Body, to_bytes},
     http::{HeaderValue, Method, Request, StatusCode, header::AUTHORIZATION},
 };
-use berth_protocol::{api::Problem, session::Cookie};
+use berth_protocol::{
+    api::{LOCAL_FLEET, Problem},
+    fleet::FleetView,
+    overview::{HostPage, HostQuery},
+    session::Cookie,
+};
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -126,6 +131,14 @@ impl Api {
 
     pub async fn put<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
         self.send(Method::PUT, path, body).await
+    }
+
+    /// With that of the coordinator's own machine first, which the API does not count as one.
+    pub async fn fleets(&self) -> Result<Vec<FleetView>> {
+        let query = HostQuery { fleet: Some(LOCAL_FLEET.into()), ..HostQuery::default() };
+        let HostPage { total: hosts, .. } = self.query("/cluster/hosts", &query).await?;
+        let local = (hosts > 0).then(|| FleetView { name: LOCAL_FLEET.into(), hosts, ..FleetView::default() });
+        Ok(local.into_iter().chain(self.get::<Vec<_>>("/fleets").await?).collect())
     }
 
     pub async fn delete<T: DeserializeOwned>(&self, path: &str) -> Result<T> {

@@ -42,8 +42,8 @@ impl Chart<'_> {
             for (x, y) in stretch.iter().map(place) {
                 let _ = write!(corners, " {x:.0},{y:.0}");
             }
-            // With `h0` a lone point is drawn as a dot.
-            let _ = write!(line, "M{corners}h0");
+            // A lone point would not be seen.
+            let _ = write!(line, "M{corners}{}", if stretch.len() == 1 { "m-10,0h20" } else { "" });
             let _ = write!(area, "M{:.0},{HEIGHT}{corners}V{HEIGHT}z", place(&stretch[0]).0);
         }
         (line, area)

@@ -1,6 +1,7 @@
 //! The fleets, and their hosts.
 
 use berth_protocol::{
+    api::LOCAL_FLEET,
     fleet::FleetView,
     offer::show_dollars,
     overview::{HostPage, HostQuery},
@@ -23,7 +24,11 @@ fn row(viewer: &Viewer, fleet: &FleetView) -> (String, [Markup; 5]) {
     let cells = [
         html! { a.name href=(viewer.link(&[("fleet", &fleet.name), ("offset", "")])) { (fleet.name) } },
         text(fleet.hosts),
-        text(size.unwrap_or("your own hosts".into())),
+        text(
+            size.unwrap_or(
+                if fleet.name == LOCAL_FLEET { "the coordinator's machine" } else { "your own hosts" }.into(),
+            ),
+        ),
         html! {
             @if nodes.is_some() { (gauge(spending.cost, spending.max_cost.map(Into::into), show_dollars)) .faint { (show_dollars(spending.price)) " an hour" } }
             @else { (dash()) }
@@ -35,7 +40,7 @@ fn row(viewer: &Viewer, fleet: &FleetView) -> (String, [Markup; 5]) {
 
 pub async fn show(viewer: Viewer) -> Shown {
     let query = HostQuery { limit: None, ..viewer.filters()? };
-    let fleets: Vec<FleetView> = viewer.api.get("/fleets").await?;
+    let fleets = viewer.api.fleets().await?;
     let hosts: HostPage = viewer.api.query("/cluster/hosts", &query).await?;
     let body = html! {
         h1 { "Fleets" }
@@ -48,7 +53,7 @@ pub async fn show(viewer: Viewer) -> Shown {
                 (viewer.choice_filter("Fleet", "fleet", "all", fleets.iter().map(|fleet| plain_choice(&fleet.name))))
                 (viewer.choice_filter("Health", "troubled", "any", [("true".into(), "with trouble".into())]))
             }))
-            @if hosts.hosts.is_empty() { (empty("No host matches.")) }
+            @if hosts.hosts.is_empty() && !fleets.is_empty() { (empty("No host matches.")) }
             (tiles::hosts(&viewer, &hosts, query.offset))
         }
     };

@@ -51,7 +51,7 @@ fn explanation(run: &RunView, why: &Explanation) -> Markup {
     let verdicts = why.hosts.iter().map(|it| (it.host.clone(), [text(&it.host), prose(&it.verdict)]));
     html! {
         div #why class={ "notice " (Tone::of(run.status).class()) } {
-            p { @if let Some(reason) = run.reason.filter(|_| run.status == Status::Failed) { b { "Cause: " (reason.to_string()) ". " } } (prose(&why.message)) }
+            p { @if run.status == Status::Failed { b { "Cause: " } } (prose(&why.message)) }
             @if let Some(position) = why.position {
                 p { "It is number " (position) " in the queue" @if let Some(start) = why.expected_start { ", and starts by " (moment(start)) } "." }
             }
