@@ -186,6 +186,9 @@ pub struct RunView {
     pub name: String,
     #[serde(rename = "type")]
     pub kind: RunType,
+    /// The array, schedule or service that it is part of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<RunId>,
     pub project: String,
     pub user: String,
     pub status: Status,

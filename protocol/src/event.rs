@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::time::Timestamp;
+use crate::{id::RunId, time::Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -39,6 +39,9 @@ pub struct Entry {
     pub topic: Topic,
     /// Of the run, the host and so on.
     pub name: String,
+    /// Of a run, whose name may be another's by now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<RunId>,
     /// One word: a new status, or a deed such as `submitted`.
     pub action: String,
     pub message: String,
@@ -47,11 +50,15 @@ pub struct Entry {
 impl Entry {
     pub fn new(topic: Topic, name: &str, action: &str, at: Timestamp) -> Self {
         let (name, action) = (name.into(), action.into());
-        Self { sequence: 0, at, user: None, project: None, topic, name, action, message: String::new() }
+        Self { sequence: 0, at, user: None, project: None, topic, name, run: None, action, message: String::new() }
     }
 
     pub fn within(self, project: &str) -> Self {
         Self { project: Some(project.into()), ..self }
+    }
+
+    pub fn of_run(self, run: RunId) -> Self {
+        Self { run: Some(run), ..self }
     }
 
     pub fn saying(self, message: impl Into<String>) -> Self {

@@ -84,6 +84,7 @@ impl FleetSpec {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct FleetView {
     pub name: String,
+    pub created_at: Timestamp,
     pub placement: Option<Placement>,
     pub blocks: Option<Blocks>,
     #[schema(value_type = Option<String>)]

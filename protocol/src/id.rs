@@ -15,6 +15,11 @@ pub fn random_bytes<const N: usize>() -> [u8; N] {
     bytes
 }
 
+/// With the six bits that make it a version 4 UUID, for clients that want one.
+pub fn as_uuid(bits: u128) -> u128 {
+    bits & !(0xf << 76 | 0b11 << 62) | 4 << 76 | 0b10 << 62
+}
+
 macro_rules! ids {
     ($($name:ident),*) => {$(
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, utoipa::ToSchema)]

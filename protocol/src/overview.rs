@@ -7,6 +7,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::{
     api::{HostView, RunView},
+    id::RunId,
     metrics::GpuSample,
     time::Timestamp,
 };
@@ -18,7 +19,7 @@ pub const DEFAULT_PAGE: u32 = 50;
 #[into_params(parameter_in = Query)]
 pub struct HostQuery {
     pub fleet: Option<String>,
-    /// The whole of a name.
+    /// Any of these whole names, with commas between.
     pub name: Option<String>,
     /// Part of a name, in any case.
     pub search: Option<String>,
@@ -150,6 +151,8 @@ pub struct ServiceLoad {
     /// Over the last minute.
     pub rps: f64,
     pub in_flight: u32,
+    /// Its `auth`.
+    pub needs_token: bool,
     /// In each of the last 60 minutes, oldest first. They are counted from the coordinator's start.
     pub requests: Vec<u32>,
 }
@@ -184,6 +187,12 @@ pub struct RunSearch {
     pub after: Option<String>,
     /// Its `previous`.
     pub before: Option<String>,
+    /// In place of `after`: those that follow this run.
+    pub after_run: Option<RunId>,
+    /// Only this run, whatever the other filters say.
+    pub id: Option<RunId>,
+    /// Give each run's `spec` too, and at most 100 of them.
+    pub with_specs: bool,
     /// At most 1000; 50 by default.
     pub limit: Option<u32>,
 }

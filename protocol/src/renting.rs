@@ -108,11 +108,22 @@ pub struct OfferQuery {
     pub fleets: Vec<String>,
     /// At most 10,000, which is the default.
     pub limit: Option<usize>,
+    /// Also list the hosts that there are already.
+    pub with_hosts: bool,
+}
+
+/// A host that is large enough, and that the caller may use.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct HostOffer {
+    pub host: crate::api::HostView,
+    pub has_room: bool,
 }
 
 /// Cheapest first.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct OfferList {
+    /// At most 100, and those with room first.
+    pub hosts: Vec<HostOffer>,
     pub offers: Vec<Offer>,
     /// Those past the limit too.
     pub total: usize,

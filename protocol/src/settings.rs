@@ -45,6 +45,18 @@ pub struct Admission {
     pub webhook_token: Option<Secret>,
     /// Where the `notify` of those who are not admins may point: a host, `*.DOMAIN`, or `*`.
     pub notify_hosts: Vec<String>,
+    /// The same for the repos of dstack's client, which the coordinator fetches. With none, the public forges.
+    pub git_hosts: Option<Vec<String>>,
+}
+
+pub const PUBLIC_FORGES: [&str; 3] = ["github.com", "gitlab.com", "bitbucket.org"];
+
+pub fn is_listed(host: &str, patterns: &[String]) -> bool {
+    let host = host.to_ascii_lowercase();
+    patterns.iter().any(|pattern| match pattern.strip_prefix('*') {
+        Some(domain) => domain.is_empty() || domain.starts_with('.') && host.ends_with(domain),
+        None => *pattern == host,
+    })
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -117,6 +117,9 @@ pub struct RunSpec {
     pub inactivity_duration: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service: Option<Service>,
+    /// What a client wants to find again with the run. Berth gives them no meaning.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -191,6 +194,7 @@ impl Default for RunSpec {
             ide: None,
             inactivity_duration: None,
             service: None,
+            annotations: BTreeMap::new(),
         }
     }
 }

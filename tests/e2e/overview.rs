@@ -49,7 +49,8 @@ fn searches_agree_with_the_whole_list(settings: Value) {
     };
     let (newest_first, text) = (all("", &admin), |run: &Value, key: &str| run[key].as_str().unwrap().to_owned());
     assert_eq!((newest_first.len(), &newest_first[0]["items"]["succeeded"]), (1201, &json!(5)));
-    let filters: [(&str, &dyn Fn(&Value) -> bool); 7] = [
+    type Case<'a> = (&'a str, &'a dyn Fn(&Value) -> bool);
+    let filters: [Case; 7] = [
         ("", &|_| true),
         ("status=failed", &|run| run["exit_code"] == 3),
         ("status=succeeded&user=admin&project=main", &|run| run["exit_code"] != 3 && run["user"] == "admin"),

@@ -8,11 +8,14 @@ use axum::{
     http::{HeaderValue, Method, Request, StatusCode, header::AUTHORIZATION},
 };
 use berth_protocol::{
-    api::{LOCAL_FLEET, Problem},
+    api::{LOCAL_FLEET, LogQuery, Problem},
+    feed::Frame,
     fleet::FleetView,
     overview::{HostPage, HostQuery},
     session::Cookie,
 };
+use bytes::BytesMut;
+use http_body_util::BodyExt;
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -82,6 +85,24 @@ async fn parse<T: DeserializeOwned>(body: Body) -> Result<T> {
     serde_json::from_slice(&to_bytes(body, usize::MAX).await.map_err(Refusal::internal)?).map_err(Refusal::internal)
 }
 
+pub struct Feed {
+    body: Body,
+    buffer: BytesMut,
+}
+
+impl Feed {
+    /// A whole feed ends with `Done`, and any other end is an error.
+    pub async fn next(&mut self) -> Result<Frame> {
+        loop {
+            if let Some(frame) = Frame::decode(&mut self.buffer).map_err(Refusal::internal)? {
+                return Ok(frame);
+            }
+            let chunk = self.body.frame().await.ok_or_else(|| Refusal::internal("the log was cut off"))?;
+            self.buffer.extend_from_slice(&chunk.map_err(Refusal::internal)?.into_data().unwrap_or_default());
+        }
+    }
+}
+
 /// Paths are those after `/api/v1`.
 impl Api {
     pub fn new(routes: Router) -> Self {
@@ -111,6 +132,11 @@ impl Api {
 
     pub async fn stream(&self, path: &str, query: &impl Serialize) -> Result<Body> {
         self.open(Method::GET, &with_query(path, query), Body::empty()).await
+    }
+
+    /// `run` is its path.
+    pub async fn feed(&self, run: &str, query: &LogQuery) -> Result<Feed> {
+        Ok(Feed { body: self.stream(&format!("{run}/feed"), query).await?, buffer: BytesMut::new() })
     }
 
     pub async fn query<T: DeserializeOwned>(&self, path: &str, query: &impl Serialize) -> Result<T> {

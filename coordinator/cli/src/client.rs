@@ -107,7 +107,7 @@ impl Client {
         let authority = format!("{}:{}", uri.host().ok_or_else(bad_url)?, uri.port_u16().unwrap_or(port));
         let authorization = HeaderValue::try_from(format!("Bearer {}", token.trim()))
             .map_err(|_| Failure::usage("the token holds a character that no token has").advise("check BERTH_TOKEN"))?;
-        let prefix = uri.path().trim_end_matches('/').into();
+        let prefix = format!("{}/api/v1", uri.path().trim_end_matches('/'));
         Ok(Self {
             address: address.into(),
             trust,
@@ -117,6 +117,11 @@ impl Client {
             prefix,
             authorization,
         })
+    }
+
+    /// For a dstack server, whose routes have no version.
+    pub fn of_dstack(url: &str, token: &str) -> Result<Self> {
+        Self::new(url, token).map(|own| Self { prefix: own.prefix.trim_end_matches("/v1").into(), ..own })
     }
 
     pub fn has_several(&self) -> bool {
@@ -207,7 +212,7 @@ impl Client {
             .iter()
             .fold(Request::builder(), |request, (name, value)| request.header(name, *value))
             .method(method)
-            .uri(format!("{}/api/v1{path}", self.prefix))
+            .uri(format!("{}{path}", self.prefix))
             .header(HOST, &self.authority)
             .header(AUTHORIZATION, &self.authorization)
             .body(body)

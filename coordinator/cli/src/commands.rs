@@ -16,6 +16,7 @@ pub mod exec;
 pub mod fleet;
 pub mod gateway;
 pub mod get;
+pub mod import;
 pub mod login;
 pub mod logs;
 pub mod metrics;

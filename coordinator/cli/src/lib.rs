@@ -26,9 +26,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
     commands::{
-        apply, backend, check, cp, dashboard, delete, doctor, event, exec, fleet, gateway, get, login, logs, metrics,
-        offer, project, ps, rerun, rollback, run, secret, server, simulate, stop, token, usage, user, volume, wait,
-        why,
+        apply, backend, check, cp, dashboard, delete, doctor, event, exec, fleet, gateway, get, import, login, logs,
+        metrics, offer, project, ps, rerun, rollback, run, secret, server, simulate, stop, token, usage, user, volume,
+        wait, why,
     },
     failure::{Failure, Result},
 };
@@ -120,6 +120,8 @@ enum Command {
     Event(event::Arguments),
     /// Show GPU-hours by project and user
     Usage(usage::Arguments),
+    /// Bring projects and fleets over from dstack
+    Import(import::Arguments),
     /// Try the scheduler on a trace, with no server
     Simulate(simulate::Arguments),
     /// Run the coordinator in the foreground, describe it, or stop it
@@ -167,6 +169,7 @@ async fn dispatch(command: Command) -> Result<u8> {
         Command::Token(arguments) => token::run(arguments).await,
         Command::Event(arguments) => event::run(arguments).await,
         Command::Usage(arguments) => usage::run(arguments).await,
+        Command::Import(arguments) => import::run(arguments).await,
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Check(arguments) => check::run(&arguments),
         Command::Ps(arguments) => ps::run(arguments).await,

@@ -74,6 +74,11 @@ impl Error {
         Self { excerpt: String::new(), ..self }
     }
 
+    /// For a file that was made up, and that the user has not seen.
+    pub fn unplaced(&self) -> String {
+        self.hint.iter().fold(self.message.clone(), |message, hint| format!("{message}\nhint: {hint}"))
+    }
+
     /// Without the line of the file.
     pub fn brief(&self) -> String {
         format!("{}:{}:{}: {}", self.file, self.at.line, self.at.column, self.message)

@@ -12,6 +12,7 @@ mod dstack;
 mod error;
 mod fields;
 mod fleet;
+pub mod git;
 mod order;
 mod references;
 mod resources;
@@ -31,7 +32,7 @@ pub use error::Error;
 pub use fleet::{Fleet, SshHost};
 pub use settings::Settings;
 pub use task::{Repo, Task, Variables};
-pub use write::{file_of, keys_of};
+pub use write::{command_line, escaped, file_of, pruned, yaml_of};
 pub use yaml::MAX_FILE_BYTES;
 
 use crate::{document::Draft, error::Fault};
@@ -67,6 +68,16 @@ pub fn read_profile(name: &str, bytes: &[u8], wanted: Option<&str>) -> Result<Op
 
 pub fn read_settings(name: &str, bytes: &[u8]) -> Result<Settings, Error> {
     read(name, bytes, |nodes, _| settings::read(nodes)).map_err(Error::without_excerpt)
+}
+
+/// Any YAML file, with each plain value as text. No error shows a line of it.
+pub fn read_any(name: &str, bytes: &[u8]) -> Result<serde_json::Value, Error> {
+    let first = |nodes: &[yaml::Node], _: &str| {
+        nodes.first().map_or(Ok(serde_json::Value::Null), |node| {
+            shape::Shape::Any.read(&fields::Field::root(node), &mut Vec::new())
+        })
+    };
+    read(name, bytes, first).map_err(Error::without_excerpt)
 }
 
 fn read<T>(

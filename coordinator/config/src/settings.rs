@@ -107,7 +107,7 @@ impl Default for Settings {
 const KEYS: &str = "port local_host cpu memory default_image default_nvcc_image default_docker_image registries \
     pull_stall_limit min_free_disk keep_outputs log_limit address join_address join_port join_url tls check_script gpu_slack \
     keep_runs keep_logs keep_uploads keep_events max_connections max_requests_per_second max_open_requests \
-    admission_webhook admission_token notify_hosts oidc database storage secrets_key advertise otlp \
+    admission_webhook admission_token notify_hosts git_hosts oidc database storage secrets_key advertise otlp \
     backends public_url binaries end_idle_after end_unsent_after";
 const REDIRECT_PORT: u16 = 8765;
 const SIGN_ON_LASTS: Duration = Duration::from_secs(7 * 86_400);
@@ -153,12 +153,12 @@ fn private_url(text: &str) -> std::result::Result<String, String> {
     if is_valid { Ok(text.into()) } else { Err("it must be an https:// URL, or an http:// one on loopback".into()) }
 }
 
-fn host_names(fields: &Fields, key: &str) -> Result<Vec<String>> {
+fn host_names(fields: &Fields, key: &str) -> Result<Option<Vec<String>>> {
     let name = |text: &str| match text.contains(['/', '@', ' ']) {
         true => Err("it must be a name alone, such as example.com".to_owned()),
         false => Ok(text.to_ascii_lowercase()),
     };
-    Ok(fields.get(key, |list| list.list(|item| item.parse(name)))?.unwrap_or_default())
+    fields.get(key, |list| list.list(|item| item.parse(name)))
 }
 
 fn oidc(field: Field) -> Result<Oidc> {
@@ -168,7 +168,7 @@ fn oidc(field: Field) -> Result<Oidc> {
         issuer: fields.require("issuer", |url| url.parse(private_url))?,
         client_id: fields.require("client_id", |id| id.string())?,
         client_secret: fields.string("client_secret")?.map(Secret),
-        domains: host_names(&fields, "domains")?,
+        domains: host_names(&fields, "domains")?.unwrap_or_default(),
         trust_email: fields.boolean("trust_email")?.unwrap_or(false),
         redirect_port: fields.parse("redirect_port", shorthand::whole)?.map_or(REDIRECT_PORT, NonZeroU16::get),
         token_lifetime: fields.parse("token_lifetime", span)?.unwrap_or(SIGN_ON_LASTS),
@@ -281,7 +281,8 @@ pub fn read(documents: &[Node]) -> Result<Settings> {
         admission: Admission {
             webhook: fields.parse("admission_webhook", private_url)?,
             webhook_token: fields.string("admission_token")?.map(Secret),
-            notify_hosts: host_names(&fields, "notify_hosts")?,
+            notify_hosts: host_names(&fields, "notify_hosts")?.unwrap_or_default(),
+            git_hosts: host_names(&fields, "git_hosts")?,
         },
         oidc: fields.get("oidc", oidc)?,
         check_script: fields.string("check_script")?,

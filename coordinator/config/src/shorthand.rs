@@ -106,6 +106,14 @@ pub fn duration(text: &str) -> Result<u64> {
     }
 }
 
+/// A token's, in seconds, with 0 for never, as the API has it.
+pub fn lifetime(text: &str) -> Result<u64> {
+    match text {
+        "never" => Ok(0),
+        _ => duration(text).map(|seconds| seconds.max(1)),
+    }
+}
+
 fn set_once<T>(slot: &mut Option<T>, value: T, text: &str, what: &str) -> Result<()> {
     slot.replace(value).map_or(Ok(()), |_| Err(format!("`{text}` gives the {what} twice")))
 }

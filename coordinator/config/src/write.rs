@@ -18,7 +18,7 @@ fn changed<T: Serialize + Default>(value: &T) -> Map<String, Value> {
 }
 
 /// Without nulls and empty lists, at any depth.
-fn pruned(value: Value) -> Value {
+pub fn pruned(value: Value) -> Value {
     match value {
         Value::Array(items) => items.into_iter().map(pruned).collect(),
         Value::Object(keys) => {
@@ -103,7 +103,7 @@ fn service_keys(service: &Service) -> Map<String, Value> {
 }
 
 /// What is left of `${{ … }}` in a spec is either filled in later, or was written as `$${{`.
-fn escaped(text: &str) -> String {
+pub fn escaped(text: &str) -> String {
     let is_reference = |rest: &str| {
         ["secrets.", "dstack.", "groups", "gateway."].iter().any(|name| rest.trim_start().starts_with(name))
     };
@@ -112,10 +112,15 @@ fn escaped(text: &str) -> String {
     parts.fold(first, |text, rest| format!("{text}{}${{{{{rest}", if is_reference(rest) { "" } else { "$" }))
 }
 
+/// As a shell would split it again.
+pub fn command_line(words: &[String]) -> Option<String> {
+    shlex::try_join(words.iter().map(String::as_str)).ok().filter(|line| !line.is_empty())
+}
+
 /// In the forms that dstack takes too. Uploads and arguments have no key.
-pub fn keys_of(spec: &RunSpec) -> Map<String, Value> {
+fn keys_of(spec: &RunSpec) -> Map<String, Value> {
     let mut keys = changed(spec);
-    for key in ["terms", "service", "exec", "args", "uploads", "caller", "named_volumes", "commands"] {
+    for key in ["terms", "service", "exec", "args", "uploads", "caller", "named_volumes", "commands", "annotations"] {
         keys.remove(key);
     }
     // The coordinator has chosen the image by these.
@@ -137,7 +142,7 @@ pub fn keys_of(spec: &RunSpec) -> Map<String, Value> {
     let rewritten = json!({
         "type": spec.kind,
         if spec.kind == RunType::DevEnvironment { "init" } else { "commands" }: spec.commands.iter().map(text).collect::<Value>(),
-        "entrypoint": shlex::try_join(spec.exec.iter().map(String::as_str)).ok().filter(|line| !line.is_empty()).as_ref().map(text),
+        "entrypoint": command_line(&spec.exec).as_ref().map(text),
         "env": spec.env.iter().map(|(name, value)| (name.clone(), text(value).into())).collect::<Map<_, _>>(),
         "resources": resources(&spec.resources),
         "alternatives": spec.alternatives.iter().map(resources).collect::<Value>(),
@@ -207,14 +212,19 @@ fn after_mark(value: &Value, indent: &str, is_item: bool) -> String {
     }
 }
 
+pub fn yaml_of(keys: Map<String, Value>) -> String {
+    let mut keys: Vec<_> = keys.into_iter().collect();
+    keys.sort_by_key(|(key, _)| LEADING.iter().position(|first| first == key).unwrap_or(LEADING.len()));
+    keys.iter()
+        .map(|(key, value)| format!("{}:{}\n", scalar(&key.as_str().into()), after_mark(value, "", false)))
+        .collect()
+}
+
 /// What has no key is noted in comments.
 pub fn file_of(spec: &RunSpec) -> String {
-    let mut keys: Vec<_> = keys_of(spec).into_iter().collect();
-    keys.sort_by_key(|(key, _)| LEADING.iter().position(|first| first == key).unwrap_or(LEADING.len()));
-    let lines = keys.iter().map(|(key, value)| format!("{key}:{}\n", after_mark(value, "", false)));
     let uploads = spec.uploads.iter().map(|upload| format!("# Files were uploaded to {:?}.\n", upload.path));
     let args = (!spec.args.is_empty()).then(|| format!("# Its arguments were {:?}.\n", spec.args));
-    lines.chain(uploads).chain(args).collect()
+    std::iter::once(yaml_of(keys_of(spec))).chain(uploads).chain(args).collect()
 }
 
 #[cfg(test)]

@@ -31,7 +31,7 @@ fn refused<T>(cause: impl Into<String>) -> Result<T, Rejection> {
 impl Cluster {
     /// Makes the fleet if there is none. Any number of hosts can use the token until it expires.
     pub fn add_token(&mut self, fleet: &str, token: Token) -> Result<(), Refusal> {
-        let mut fleet = self.fleets.get(fleet).cloned().unwrap_or_else(|| crate::Fleet::named(fleet));
+        let mut fleet = self.fleets.get(fleet).cloned().unwrap_or_else(|| crate::Fleet::named(fleet, token.issued_at));
         fleet.tokens.retain(|old| old.expires_at > token.issued_at);
         if fleet.tokens.len() >= MAX_TOKENS {
             return refuse(

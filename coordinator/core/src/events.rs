@@ -19,7 +19,9 @@ impl Changes {
         let mut entries = self.deeds.clone();
         for (run, count) in self.runs.iter().zip(&self.fresh_history) {
             if self.submitted.contains(&run.id) && run.parent.is_none() {
-                let entry = Entry::new(Topic::Run, &run.name, "submitted", run.submitted_at).within(&run.project);
+                let entry = Entry::new(Topic::Run, &run.name, "submitted", run.submitted_at)
+                    .within(&run.project)
+                    .of_run(run.id);
                 entries.push(Entry { user: Some(run.user.clone()), ..entry.saying(run.spec.show_resources()) });
             }
             let fresh = &run.history[run.history.len().saturating_sub(*count)..];
@@ -33,7 +35,7 @@ impl Changes {
 fn entry_of(run: &Run, Event { at, status, message, user }: &Event) -> Entry {
     let action = if user.is_some() { "entered".into() } else { status.to_string() };
     let reason = run.reason().filter(|_| status.is_finished()).map(|reason| format!(" ({reason})")).unwrap_or_default();
-    let entry = Entry::new(Topic::Run, &run.name, &action, *at).within(&run.project);
+    let entry = Entry::new(Topic::Run, &run.name, &action, *at).within(&run.project).of_run(run.id);
     Entry { user: user.clone(), ..entry.saying(format!("{message}{reason}")) }
 }
 

@@ -21,14 +21,20 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fleet {
     pub(crate) spec: FleetSpec,
+    pub(crate) created_at: Timestamp,
     pub(crate) tokens: Vec<Token>,
     /// How many machines it is to have once, until it has had them.
     pub(crate) target: Option<u32>,
 }
 
 impl Fleet {
-    pub(crate) fn named(name: &str) -> Self {
-        Self { spec: FleetSpec { name: name.into(), ..FleetSpec::default() }, tokens: Vec::new(), target: None }
+    pub(crate) fn named(name: &str, created_at: Timestamp) -> Self {
+        Self {
+            spec: FleetSpec { name: name.into(), ..FleetSpec::default() },
+            created_at,
+            tokens: Vec::new(),
+            target: None,
+        }
     }
 }
 
@@ -63,9 +69,10 @@ impl Cluster {
         self.fleets.get(name).ok_or_else(|| missing("fleet", name))
     }
 
-    fn view_fleet(&self, Fleet { spec, .. }: &Fleet, now: Timestamp) -> FleetView {
+    fn view_fleet(&self, Fleet { spec, created_at, .. }: &Fleet, now: Timestamp) -> FleetView {
         FleetView {
             name: spec.name.clone(),
+            created_at: *created_at,
             placement: spec.placement,
             blocks: spec.blocks,
             network: spec.network,
@@ -90,7 +97,7 @@ impl Cluster {
 
     /// Jobs that are running keep what they have.
     pub fn put_fleet(&mut self, spec: FleetSpec, now: Timestamp) -> Result<FleetView, Refusal> {
-        let mut fleet = self.fleets.get(&spec.name).cloned().unwrap_or_else(|| Fleet::named(&spec.name));
+        let mut fleet = self.fleets.get(&spec.name).cloned().unwrap_or_else(|| Fleet::named(&spec.name, now));
         let nodes = |spec: &FleetSpec| spec.renting.as_ref().map(|renting| renting.nodes);
         if nodes(&spec) != nodes(&fleet.spec) {
             fleet.target = nodes(&spec).and_then(|nodes| nodes.target.filter(|target| *target > nodes.min));

@@ -9,17 +9,21 @@ use berth_protocol::{
     api::{HostStatus, HostView, LOCAL_FLEET},
     id::{HostId, RunId},
     overview::{Census, HostDetail, HostPage, HostQuery, QueueView, QueuedRun, ServiceLoad, Use},
+    renting::{HostOffer, OfferQuery},
+    spec::RunSpec,
     time::Timestamp,
 };
 
 use crate::{
     Cluster, Run,
+    accounts::Owner,
     host::Host,
     run::{FOREIGN, State},
 };
 
 /// Of the runs that wait outside the queue, no more are looked at.
 const MAX_LOOKED_AT: usize = 2000;
+const MAX_ON_OFFER: usize = 100;
 
 /// Numbers within names go by their value.
 fn natural_order(one: &str, other: &str) -> Ordering {
@@ -91,9 +95,10 @@ impl Cluster {
     /// With no samples yet.
     pub fn host_page(&self, viewer: &str, query: &HostQuery, limit: usize, now: Timestamp) -> HostPage {
         let part = query.search.as_deref().unwrap_or_default().as_bytes();
+        let names = query.name.as_ref().map(|names| names.split(',').collect::<BTreeSet<_>>());
         let matches = |host: &&Host| {
             let name = &host.record.name;
-            query.name.as_ref().is_none_or(|wanted| wanted == name)
+            names.as_ref().is_none_or(|names| names.contains(name.as_str()))
                 && query.fleet.as_ref().is_none_or(|fleet| *fleet == host.record.fleet)
                 && (part.is_empty() || name.as_bytes().windows(part.len()).any(|own| own.eq_ignore_ascii_case(part)))
                 && (!query.troubled || host.is_troubled())
@@ -114,6 +119,25 @@ impl Cluster {
             total: found.len(),
             hosts: least(found, offset + limit, host_order).into_iter().skip(offset).map(detail).collect(),
         }
+    }
+
+    pub fn hosts_on_offer(&self, project: &str, user: &str, query: &OfferQuery, now: Timestamp) -> Vec<HostOffer> {
+        let OfferQuery { resources, terms, fleets, .. } = query.clone();
+        let (owner, spec) = (
+            Owner { project: project.into(), user: user.into() },
+            RunSpec { resources, terms, fleets, ..RunSpec::default() },
+        );
+        let Ok((_, request)) = self.jobs_for(owner, &spec) else { return Vec::new() };
+        let judged = |host| {
+            let need = request.demand.needs().find(|need| need.fit_ever(host).is_ok())?;
+            Some((self.obstacle(need, host).is_none(), host))
+        };
+        let fitting = self.hosts_open_to(user).filter_map(judged).collect();
+        let best =
+            least(fitting, MAX_ON_OFFER, |one, other| other.0.cmp(&one.0).then_with(|| host_order(&one.1, &other.1)));
+        best.into_iter()
+            .map(|(has_room, host)| HostOffer { host: self.host_seen_by(user, host, now), has_room })
+            .collect()
     }
 
     pub fn census(&self, viewer: &str) -> Census {
@@ -184,6 +208,7 @@ impl Cluster {
                 run: run.view_at(now),
                 rps: load.rps,
                 in_flight: load.in_flight,
+                needs_token: run.spec.service.as_ref().is_some_and(|service| service.access.auth),
                 requests: meter.by_minute(now),
             }
         };

@@ -388,6 +388,7 @@ impl Run {
             id: self.id,
             name: self.name.clone(),
             kind: self.kind,
+            parent: self.parent.map(|parent| parent.id),
             project: self.project.clone(),
             user: self.user.clone(),
             status: self.status(),

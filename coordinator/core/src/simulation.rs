@@ -202,7 +202,7 @@ impl World {
             self.random.u64(..),
             Snapshot {
                 last_sequence: last,
-                fleets: vec![Fleet::named("fleet")],
+                fleets: vec![Fleet::named("fleet", Timestamp(0))],
                 policies: self.cluster.policies.values().cloned().collect(),
                 hosts,
                 runs,

@@ -58,7 +58,7 @@ pub fn inventory(host: u128, cpus: u32, gpus: usize) -> Inventory {
 /// With an id that a test can name.
 pub fn add_host(cluster: &mut Cluster, host: u128, fleet: &str) {
     if !cluster.has_host(HostId(host)) {
-        cluster.keep_fleet(cluster.fleets.get(fleet).cloned().unwrap_or_else(|| Fleet::named(fleet)));
+        cluster.keep_fleet(cluster.fleets.get(fleet).cloned().unwrap_or_else(|| Fleet::named(fleet, Timestamp(0))));
         cluster.allow_everything(fleet);
         cluster.insert_host(HostRecord::new(HostId(host), format!("host-{host}"), fleet), Contact::Lost);
     }

@@ -1,4 +1,4 @@
-//! The HTTP API: its routes and its OpenAPI document.
+//! The HTTP API: its routes.
 
 mod access;
 mod admission;
@@ -9,6 +9,7 @@ mod files;
 mod fleets;
 mod input;
 mod metrics;
+mod openapi;
 mod output;
 mod overview;
 mod policies;
@@ -32,67 +33,9 @@ use axum::{
     routing::{delete, get, post, put},
 };
 use sha2::{Digest, Sha256};
-use utoipa::{
-    OpenApi,
-    openapi::security::{Http, HttpAuthScheme, SecurityScheme},
-};
 
 pub use self::{error::ApiError, fleets::new_token, sessions::Tickets};
 use crate::Server;
-
-#[derive(OpenApi)]
-#[openapi(
-    info(title = "Berth", description = "Queues and runs jobs on GPU hosts. Every error has a `Problem` as its body."),
-    paths(
-        cluster::health,
-        cluster::server,
-        cluster::hosts,
-        cluster::revision,
-        overview::hosts, overview::census, overview::history, overview::queue, overview::services, overview::runs,
-        sessions::ticket, sessions::open, sessions::close,
-        fleets::list, fleets::put, fleets::delete, fleets::token, fleets::enrol, fleets::drain, fleets::resume, fleets::remove,
-        fleets::clear, fleets::stop_unknown,
-        metrics::of_run,
-        metrics::prometheus,
-        policies::list, policies::change,
-        users::list, users::create, users::change, users::delete,
-        tokens::list, tokens::create, tokens::revoke, tokens::sign_on_page, tokens::sign_on,
-        projects::list, projects::create, projects::change, projects::delete,
-        projects::set_member, projects::remove_member, projects::usage,
-        events::list,
-        renting::offers, renting::backends, renting::sweep, renting::cap,
-        secrets::rotate_key,
-        submissions::plan, submissions::submit, submissions::rerun,
-        runs::list,
-        runs::get,
-        runs::delete,
-        runs::stop,
-        runs::wait,
-        runs::why,
-        output::logs,
-        output::feed,
-        visits::link,
-        files::missing,
-        files::store,
-        files::outputs,
-        services::update, services::roll_back, services::gateways, services::put_gateway, services::delete_gateway,
-        secrets::list,
-        secrets::set,
-        secrets::delete,
-        volumes::list,
-        volumes::create,
-        volumes::delete,
-    ),
-    security(("token" = []))
-)]
-struct Document;
-
-fn document() -> utoipa::openapi::OpenApi {
-    let mut document = Document::openapi();
-    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    document.components.get_or_insert_default().add_security_scheme("token", bearer);
-    document
-}
 
 pub fn router(server: Arc<Server>) -> Router {
     let project = Router::new()
@@ -125,7 +68,7 @@ pub fn router(server: Arc<Server>) -> Router {
     };
     Router::new()
         .route("/healthz", get(cluster::health))
-        .route("/api/v1/openapi.json", get(|| async { Json(document()) }))
+        .route("/api/v1/openapi.json", get(|| async { Json(openapi::document()) }))
         .route("/metrics", get(metrics::prometheus))
         .route("/api/v1/hosts/{name}/clear", post(fleets::clear))
         .route("/api/v1/hosts/{name}/stop-unknown", post(fleets::stop_unknown))

@@ -135,6 +135,11 @@ struct Server {
     renter: renting::Renter,
 }
 
+/// By a backend's `type`.
+pub fn has_provider(kind: &str) -> bool {
+    berth_providers::KINDS.iter().any(|(name, _)| *name == kind)
+}
+
 pub fn runtime() -> tokio::runtime::Builder {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
     builder.worker_threads(std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS));
@@ -248,7 +253,7 @@ async fn lead(
     tokio::spawn(links::accept_remote(server.clone(), joins));
     Tunnels::follow(&server, None).await;
     renting::start(&server);
-    let front = http::Front::new(server.clone());
+    let front = http::Front::new(server.clone(), &state);
     let tls = berth_proxy::listen::Tls::Offered(server.tls.clone());
     let (limit, lanes) = (config.limits.connections, [tokio::runtime::Handle::current()]);
     tokio::spawn(async move { berth_proxy::listen::serve(api, tls, limit, front.into(), &lanes).await });

@@ -211,6 +211,7 @@ impl RunSpec {
             retry: None,
             notify: None,
             max_duration: None,
+            annotations: Default::default(),
             ..base
         }
     }

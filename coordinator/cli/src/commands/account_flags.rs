@@ -18,14 +18,6 @@ pub fn quota(text: &str) -> Result<OrOff<f64>, &'static str> {
     or_off::<f64>(text).ok().filter(|gpus| gpus.0.is_none_or(f64::is_finite)).ok_or("write a number of GPUs, or `off`")
 }
 
-/// In seconds, with 0 for never, as the API has it.
-pub fn lifetime(text: &str) -> Result<u64, String> {
-    match text {
-        "never" => Ok(0),
-        _ => berth_config::shorthand::duration(text).map(|seconds| seconds.max(1)),
-    }
-}
-
 pub fn show_quota(gpus: Option<f64>) -> String {
     gpus.map_or("no GPU quota".into(), |gpus| format!("a GPU quota of {gpus}"))
 }

@@ -244,8 +244,9 @@ fn changes(existing: &RunView, wanted: &RunSpec) -> Vec<String> {
                 .flatten()
                 .for_each(|(key, value)| json[if key == "groups" { "replicas" } else { key }] = value.clone());
         }
-        // Ports concern only the client.
+        // These concern only clients.
         json["ports"].take();
+        json["annotations"].take();
         json["folder"] = json["caller"].take()["folder"].clone();
         json
     };

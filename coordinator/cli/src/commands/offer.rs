@@ -48,7 +48,7 @@ pub struct Arguments {
 pub async fn run(Arguments { gpu, cpu, memory, fleet, max_offers, json, terms }: Arguments) -> Result<()> {
     let resources = Resources { gpu, cpu, memory, disk: terms.disk(), ..Resources::default() };
     let query =
-        OfferQuery { resources, terms: terms.terms(), is_for_a_fleet: false, fleets: fleet, limit: Some(max_offers) };
+        OfferQuery { resources, terms: terms.terms(), fleets: fleet, limit: Some(max_offers), ..OfferQuery::default() };
     let list = fetch(&mut Session::open().await?, &query).await?;
     if json { terminal::print_json(&list.offers) } else { terminal::print(render(&list.offers)) }?;
     list.warnings.iter().for_each(terminal::warn);
@@ -93,6 +93,7 @@ pub async fn show_for_fleet(session: &mut Session, fleet: &FleetSpec) -> Result<
     let terms =
         Terms { spot_policy: renting.terms.spot_policy.or(Some(SpotPolicy::OnDemand)), ..renting.terms.clone() };
     let query = OfferQuery {
+        with_hosts: false,
         resources: renting.resources.clone(),
         terms,
         is_for_a_fleet: true,

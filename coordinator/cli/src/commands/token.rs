@@ -5,7 +5,6 @@ use berth_protocol::{
     api::ServerInfo,
 };
 
-use super::account_flags::lifetime;
 use crate::{
     client::{Call, segment},
     failure::Result,
@@ -34,7 +33,7 @@ enum Action {
     Create {
         name: String,
         /// How long it lasts, or never [default: 90d]
-        #[arg(long, value_name = "DURATION", value_parser = lifetime)]
+        #[arg(long, value_name = "DURATION", value_parser = berth_config::shorthand::lifetime)]
         expires_in: Option<u64>,
     },
     /// End one at once

@@ -2,7 +2,7 @@
 
 use berth_protocol::account::{NewUser, Role, UserChange, UserView};
 
-use super::account_flags::{OrOff, lifetime, or_off, quota, show_quota, show_roles};
+use super::account_flags::{OrOff, or_off, quota, show_quota, show_roles};
 use crate::{
     client::{Call, segment},
     failure::Result,
@@ -38,7 +38,7 @@ enum Action {
         #[arg(long, value_name = "ADDRESS")]
         email: Option<String>,
         /// How long the token lasts, or never [default: 90d]
-        #[arg(long, value_name = "DURATION", value_parser = lifetime, conflicts_with = "email")]
+        #[arg(long, value_name = "DURATION", value_parser = berth_config::shorthand::lifetime, conflicts_with = "email")]
         expires_in: Option<u64>,
         /// How many GPUs their runs may hold at once, unless they are preemptible
         #[arg(long, value_name = "GPUS", value_parser = quota, default_value = "off")]

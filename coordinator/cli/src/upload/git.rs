@@ -7,6 +7,7 @@ use std::{
     process::{Command, Stdio},
 };
 
+use berth_config::git::{TOKEN_HELPER, check_out};
 use berth_protocol::spec::Dialect;
 use tempfile::TempDir;
 
@@ -14,9 +15,6 @@ use crate::{
     failure::{Failure, Result},
     terminal,
 };
-
-/// Reads the token from its environment, where no list of processes shows it.
-const TOKEN_HELPER: &str = r#"!f() { echo username=oauth2; echo "password=$BERTH_GIT_TOKEN"; }; f"#;
 
 #[derive(Clone, clap::Args, Default)]
 #[command(next_help_heading = "Private repos, where your own git has no access")]
@@ -79,10 +77,7 @@ pub fn fetch(url: &OsStr, revision: Option<&String>, login: &Login) -> Result<Te
         ))
         .advise("check that `git clone` works for it here; for a private repo, pass --token or --git-identity")
     };
-    if revision.starts_with(['-', '+']) || revision.contains(':') {
-        return Err(failed("that is not a branch or a commit"));
-    }
-    let run = |arguments: &[&str], url: Option<&OsStr>| {
+    let run = |arguments: &[&OsStr]| {
         let mut command = git(folder.path());
         if let Some(token) = &login.token {
             command
@@ -91,37 +86,14 @@ pub fn fetch(url: &OsStr, revision: Option<&String>, login: &Login) -> Result<Te
         }
         if let Some(key) = &login.git_identity {
             command
-                .env("BERTH_GIT_KEY", std::path::absolute(key)?)
+                .env("BERTH_GIT_KEY", std::path::absolute(key).map_err(|error| error.to_string())?)
                 .env("GIT_SSH_COMMAND", r#"ssh -o IdentitiesOnly=yes -i "$BERTH_GIT_KEY""#);
         }
-        command.envs((!terminal::can_ask()).then_some(("GIT_TERMINAL_PROMPT", "0"))).args(arguments).args(url);
-        let output = command.output().map_err(|error| failed(&format!("cannot run git: {error}")))?;
-        if output.status.success() { Ok(()) } else { Err(failed(&String::from_utf8_lossy(&output.stderr))) }
+        command.envs((!terminal::can_ask()).then_some(("GIT_TERMINAL_PROMPT", "0"))).args(arguments);
+        let output = command.output().map_err(|error| format!("cannot run git: {error}"))?;
+        if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
     };
     terminal::say(format_args!("fetching {revision} of {}", shown(url)));
-    run(&["init", "-q"], None)?;
-    run(&["remote", "add", "--", "origin"], Some(url))?;
-    if run(&["fetch", "-q", "--depth", "1", "origin", revision], None).is_ok() {
-        run(&["checkout", "-q", "FETCH_HEAD"], None)?;
-    } else {
-        // A short hash cannot be asked for, and some servers give no shallow history.
-        run(
-            &[
-                "fetch",
-                "-q",
-                "--tags",
-                "origin",
-                "+HEAD:refs/remotes/origin/HEAD",
-                "+refs/heads/*:refs/remotes/origin/*",
-            ],
-            None,
-        )
-        .or_else(|_| run(&["fetch", "-q", "--tags", "origin"], None))?;
-        let checkout = |revision: &str| run(&["checkout", "-q", "--detach", &format!("{revision}^{{commit}}")], None);
-        checkout(&format!("origin/{revision}"))
-            .or_else(|_| checkout(revision))
-            .map_err(|_| failed("it has no such branch or commit"))?;
-    }
-    run(&["submodule", "-q", "update", "--init", "--recursive"], None)?;
+    check_out(url, revision, run).map_err(|cause| failed(&cause))?;
     Ok(folder)
 }

@@ -217,7 +217,8 @@ impl Cluster {
     }
 
     pub fn offers(&self, project: &str, query: &OfferQuery) -> Result<OfferList, Refusal> {
-        if !self.market.stalls.keys().any(|name| query.terms.allows_backend(name)) && !query.terms.backends.is_empty() {
+        let has_a_backend = self.market.stalls.keys().any(|name| query.terms.allows_backend(name));
+        if !(has_a_backend || query.terms.backends.is_empty() || query.with_hosts && query.terms.allows_own_hosts()) {
             return Err(self.missing_backend(&query.terms.backends.join(" or ")));
         }
         let shared =
@@ -242,6 +243,7 @@ impl Cluster {
         }
         offers.sort_by_key(|offer| choice::order_of_price(offer));
         Ok(OfferList {
+            hosts: Vec::new(),
             total: offers.len(),
             offers: offers.into_iter().take(query.limit.unwrap_or(MAX_OFFERS).min(MAX_OFFERS)).cloned().collect(),
             warnings: self.market.warnings(&query.terms).collect(),

@@ -65,7 +65,7 @@ fn a_queued_run_follows_the_policy_and_stays_off_a_fleet_that_comes_later() {
     bench.offer(1, "speech/bob", gpus(1, 1)).unwrap();
     let waiting = bench.offer(2, "vision/ann", sized(1, json!({"privileged": true}))).unwrap();
     bench.change("fleet", PolicyChange::Deny { privileges, to: Vec::new() });
-    bench.cluster.keep_fleet(Fleet::named("later"));
+    bench.cluster.keep_fleet(Fleet::named("later", Default::default()));
     bench.cluster.insert_host(HostRecord::new(HostId(1), "host-1".into(), "later"), Contact::Lost);
     bench.report(1, inventory(1, 8, 1), vec![]);
     assert_eq!(bench.cluster.runs[&waiting].message(), "waiting for a fleet whose policy allows it");

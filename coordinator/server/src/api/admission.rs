@@ -4,7 +4,10 @@ use axum::http::{
     Request, StatusCode, Uri,
     header::{AUTHORIZATION, CONTENT_TYPE},
 };
-use berth_protocol::{settings::Admission, spec::RunSpec};
+use berth_protocol::{
+    settings::{Admission, is_listed},
+    spec::RunSpec,
+};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -27,14 +30,6 @@ pub enum Operation {
 struct Verdict {
     refuse: Option<String>,
     spec: Option<Value>,
-}
-
-fn is_listed(host: &str, patterns: &[String]) -> bool {
-    let host = host.to_ascii_lowercase();
-    patterns.iter().any(|pattern| match pattern.strip_prefix('*') {
-        Some(domain) => domain.is_empty() || domain.starts_with('.') && host.ends_with(domain),
-        None => *pattern == host,
-    })
 }
 
 /// The coordinator would otherwise post to any address of its own network for whoever can submit.

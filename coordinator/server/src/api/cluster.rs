@@ -28,7 +28,7 @@ pub async fn health(State(server): State<Arc<Server>>) -> Result<&'static str, A
 }
 
 /// The coordinator's version, and whose the token is
-#[utoipa::path(get, path = "/api/v1/server", responses((status = OK, body = ServerInfo), (status = "default", body = Problem)))]
+#[utoipa::path(get, operation_id = "get_server", path = "/api/v1/server", responses((status = OK, body = ServerInfo), (status = "default", body = Problem)))]
 pub async fn server(State(server): State<Arc<Server>>, caller: Caller) -> Json<ServerInfo> {
     let role = |project: &String| Some((project.clone(), caller.people.role(&caller.user, project)?));
     Json(ServerInfo {
@@ -44,7 +44,7 @@ pub async fn server(State(server): State<Arc<Server>>, caller: Caller) -> Json<S
 }
 
 /// List the hosts that the caller's projects may use
-#[utoipa::path(get, path = "/api/v1/hosts", responses((status = OK, body = [HostView]), (status = "default", body = Problem)))]
+#[utoipa::path(get, operation_id = "list_hosts", path = "/api/v1/hosts", responses((status = OK, body = [HostView]), (status = "default", body = Problem)))]
 pub async fn hosts(State(server): State<Arc<Server>>, caller: Caller) -> Result<Json<Vec<HostView>>, ApiError> {
     Ok(Json(
         server
@@ -55,7 +55,7 @@ pub async fn hosts(State(server): State<Arc<Server>>, caller: Caller) -> Result<
 }
 
 /// Wait for any run or host to change
-#[utoipa::path(get, path = "/api/v1/revision", params(RevisionQuery), responses((status = OK, body = Revision), (status = "default", body = Problem)))]
+#[utoipa::path(get, operation_id = "await_revision", path = "/api/v1/revision", params(RevisionQuery), responses((status = OK, body = Revision), (status = "default", body = Problem)))]
 pub async fn revision(
     State(server): State<Arc<Server>>,
     _: Caller,

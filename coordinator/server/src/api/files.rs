@@ -31,7 +31,7 @@ const ARRIVAL_WAIT: Duration = Duration::from_secs(15);
 /// Find which blobs the project lacks
 ///
 /// Takes up to 10,000 hashes.
-#[utoipa::path(post, path = "/api/v1/projects/{project}/blobs/missing", params(("project" = String, Path)), request_body = Hashes,
+#[utoipa::path(post, operation_id = "find_missing_blobs", path = "/api/v1/projects/{project}/blobs/missing", params(("project" = String, Path)), request_body = Hashes,
     responses((status = OK, body = Hashes), (status = "default", body = Problem)))]
 pub async fn missing(
     State(server): State<Arc<Server>>,
@@ -52,7 +52,7 @@ pub async fn missing(
 /// Store blobs
 ///
 /// Each is its SHA-256 (32 bytes), its length (8 bytes, big-endian) and its content. Any size is taken while the disk has room.
-#[utoipa::path(post, path = "/api/v1/projects/{project}/blobs", params(("project" = String, Path)),
+#[utoipa::path(post, operation_id = "store_blobs", path = "/api/v1/projects/{project}/blobs", params(("project" = String, Path)),
     request_body(content_type = "application/octet-stream"), responses((status = NO_CONTENT), (status = "default", body = Problem)))]
 pub async fn store(
     State(server): State<Arc<Server>>,
@@ -69,7 +69,7 @@ pub async fn store(
 /// Get what a run left in `$BERTH_OUTPUT_DIR`, as a tar archive
 ///
 /// Gives 503 with the code `arriving` while its host is still sending it.
-#[utoipa::path(get, path = "/api/v1/projects/{project}/runs/{run}/outputs", params(RunPath, OutputsQuery),
+#[utoipa::path(get, operation_id = "get_outputs", path = "/api/v1/projects/{project}/runs/{run}/outputs", params(RunPath, OutputsQuery),
     responses((status = OK, content_type = "application/octet-stream"), (status = "default", body = Problem)))]
 pub async fn outputs(
     State(server): State<Arc<Server>>,

@@ -101,7 +101,7 @@ async fn open(
 /// Get a run's output, byte for byte
 ///
 /// Gaps are skipped; `feed` marks them. If the end of the output is missing, the response is cut off.
-#[utoipa::path(get, path = "/api/v1/projects/{project}/runs/{run}/logs", params(RunPath, LogQuery),
+#[utoipa::path(get, operation_id = "get_logs", path = "/api/v1/projects/{project}/runs/{run}/logs", params(RunPath, LogQuery),
     responses((status = OK, content_type = "application/octet-stream"), (status = "default", body = Problem)))]
 pub async fn logs(
     State(server): State<Arc<Server>>,
@@ -125,7 +125,7 @@ pub async fn logs(
 /// Get a run's output with its offsets, gaps and changes of state
 ///
 /// Each frame is a tag byte, a big-endian 32-bit length and that many bytes. docs/api.md describes them.
-#[utoipa::path(get, path = "/api/v1/projects/{project}/runs/{run}/feed", params(RunPath, LogQuery),
+#[utoipa::path(get, operation_id = "get_feed", path = "/api/v1/projects/{project}/runs/{run}/feed", params(RunPath, LogQuery),
     responses((status = OK, content_type = "application/octet-stream"), (status = "default", body = Problem)))]
 pub async fn feed(
     State(server): State<Arc<Server>>,

@@ -15,13 +15,15 @@ use berth_protocol::{
 use super::{
     access::{Caller, no_such_project},
     error::ApiError,
-    input::Query,
+    input::{Query, no_such_run},
     runs::Answer,
 };
 use crate::{
     Server,
     store::search::{Cursor, Search},
 };
+
+const MAX_SPECS: usize = 100;
 
 fn page_size(limit: Option<u32>) -> usize {
     limit.unwrap_or(DEFAULT_PAGE).clamp(1, MAX_PAGE) as usize
@@ -43,13 +45,13 @@ pub async fn hosts(
 }
 
 /// Count the hosts, and what is held of them
-#[utoipa::path(get, path = "/api/v1/cluster/census", responses((status = OK, body = Census), (status = "default", body = Problem)))]
+#[utoipa::path(get, operation_id = "get_census", path = "/api/v1/cluster/census", responses((status = OK, body = Census), (status = "default", body = Problem)))]
 pub async fn census(State(server): State<Arc<Server>>, caller: Caller) -> Answer<Census> {
     Ok(Json(server.engine.ask(move |cluster| cluster.census(&caller.user)).await?))
 }
 
 /// Get the use of GPUs and CPUs over time, oldest first
-#[utoipa::path(get, path = "/api/v1/cluster/history", params(HistoryQuery),
+#[utoipa::path(get, operation_id = "get_history", path = "/api/v1/cluster/history", params(HistoryQuery),
     responses((status = OK, body = [UsePoint]), (status = "default", body = Problem)))]
 pub async fn history(
     State(server): State<Arc<Server>>,
@@ -65,7 +67,7 @@ pub async fn history(
 }
 
 /// Get the head of the queue, with why each run waits
-#[utoipa::path(get, path = "/api/v1/cluster/queue", params(LimitQuery),
+#[utoipa::path(get, operation_id = "get_queue", path = "/api/v1/cluster/queue", params(LimitQuery),
     responses((status = OK, body = QueueView), (status = "default", body = Problem)))]
 pub async fn queue(
     State(server): State<Arc<Server>>,
@@ -114,9 +116,14 @@ pub async fn runs(
         ApiError::bad_request("`after` or `before` is not from a page with this `sort`")
             .hint("start from the first page")
     };
-    let (is_backwards, limit) = (query.before.is_some(), page_size(query.limit));
-    let from =
-        query.before.or(query.after).map(|text| Cursor::parse(&text, query.sort).ok_or_else(bad_cursor)).transpose()?;
+    let most = if query.with_specs { MAX_SPECS } else { usize::MAX };
+    let (is_backwards, limit) = (query.before.is_some(), page_size(query.limit).min(most));
+    let seen = async |id| anyhow::Ok(server.store.run(id).await?.filter(|run| caller.sees(&run.project)));
+    let from = match (query.before.or(query.after), query.after_run) {
+        (Some(text), _) => Some(Cursor::parse(&text, query.sort).ok_or_else(bad_cursor)?),
+        (None, Some(id)) => Some(Cursor::at(&seen(id).await?.ok_or_else(|| no_such_run(&id.to_string()))?, query.sort)),
+        (None, None) => None,
+    };
     let is_first = from.is_none();
     let search = Search {
         statuses: query.status.as_deref().map(statuses).transpose()?,
@@ -127,16 +134,24 @@ pub async fn runs(
         is_ascending: query.ascending != is_backwards,
         from,
     };
-    let mut found = server.store.search(&search, limit + 1).await?;
+    let mut found = match query.id {
+        Some(id) => seen(id).await?.into_iter().collect(),
+        None => server.store.search(&search, limit + 1).await?,
+    };
     let has_more = !found.split_off(found.len().min(limit)).is_empty();
     let (has_next, has_previous) = if is_backwards { (true, has_more) } else { (has_more, !is_first) };
     if is_backwards {
         found.reverse();
     }
     let (cursor, now) = (|run| Cursor::at(run, query.sort).to_string(), Timestamp::now());
+    let mut runs: Vec<_> = found.iter().map(|run| run.view_at(now)).collect();
+    for (view, run) in runs.iter_mut().zip(&found).filter(|_| query.with_specs) {
+        view.spec = server.store.spec(run).await?;
+        caller.redact(view);
+    }
     Ok(Json(FoundRuns {
         next: found.last().filter(|_| has_next).map(cursor),
         previous: found.first().filter(|_| has_previous).map(cursor),
-        runs: found.iter().map(|run| run.view_at(now)).collect(),
+        runs,
     }))
 }

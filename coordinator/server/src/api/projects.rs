@@ -109,7 +109,7 @@ pub async fn remove_member(
 }
 
 /// Get the GPU-hours of each user in each of the caller's projects
-#[utoipa::path(get, operation_id = "usage", path = "/api/v1/usage",
+#[utoipa::path(get, operation_id = "get_usage", operation_id = "usage", path = "/api/v1/usage",
     responses((status = OK, body = [UsageView]), (status = "default", body = Problem)))]
 pub async fn usage(State(server): State<Arc<Server>>, caller: Caller) -> Answer<Vec<UsageView>> {
     let mut usage = server.engine.ask(|cluster| cluster.usage(Timestamp::now())).await?;

@@ -35,7 +35,12 @@ pub async fn offers(
     check_resources(&query.resources).map_err(|invalid| ApiError::bad_request(invalid.to_string()))?;
     query.terms.validate().map_err(ApiError::bad_request)?;
     await_offers(&server, OFFERS_LIMIT).await;
-    Ok(Json(server.engine.ask(move |cluster| cluster.offers(&member.project, &query)).await??))
+    let list = server.engine.ask(move |cluster| {
+        let hosts =
+            query.with_hosts.then(|| cluster.hosts_on_offer(&member.project, &member.user, &query, Timestamp::now()));
+        cluster.offers(&member.project, &query).map(|list| OfferList { hosts: hosts.unwrap_or_default(), ..list })
+    });
+    Ok(Json(list.await??))
 }
 
 /// List the backends, with what is wrong with each
@@ -50,7 +55,7 @@ pub async fn backends(State(server): State<Arc<Server>>, _: Admin) -> Answer<Vec
 ///
 /// The answer is how many there are, and comes before they are gone.
 #[utoipa::path(post, operation_id = "sweep_backend", path = "/api/v1/backends/{name}/sweep", params(("name" = String, Path)),
-    responses((status = OK, body = usize), (status = "default", body = Problem)))]
+    responses((status = OK, body = usize, content_type = "application/json"), (status = "default", body = Problem)))]
 pub async fn sweep(State(server): State<Arc<Server>>, Admin(admin): Admin, Name(name): Name) -> Answer<usize> {
     let event = admin.deed(Topic::Backend, &name, "swept");
     Ok(Json(server.engine.act(event, move |cluster| cluster.sweep_orphans(&name)).await?))

@@ -41,7 +41,7 @@ pub async fn view_or_stored(server: &Server, id: RunId, view: Option<RunView>) -
 }
 
 /// List runs, newest first
-#[utoipa::path(get, path = "/api/v1/projects/{project}/runs", params(("project" = String, Path), ListQuery),
+#[utoipa::path(get, operation_id = "list_runs", path = "/api/v1/projects/{project}/runs", params(("project" = String, Path), ListQuery),
     responses((status = OK, body = RunPage), (status = "default", body = Problem)))]
 pub async fn list(
     State(server): State<Arc<Server>>,
@@ -62,7 +62,7 @@ pub async fn list(
 }
 
 /// Get a run, with its spec
-#[utoipa::path(get, path = "/api/v1/projects/{project}/runs/{run}", params(RunPath),
+#[utoipa::path(get, operation_id = "get_run", path = "/api/v1/projects/{project}/runs/{run}", params(RunPath),
     responses((status = OK, body = RunView), (status = "default", body = Problem)))]
 pub async fn get(State(server): State<Arc<Server>>, caller: Caller, NamedRun(run): NamedRun) -> Answer<RunView> {
     let mut view = RunView { spec: server.store.spec(&run).await?, ..postmortem::view(&server, &run).await };
@@ -72,7 +72,7 @@ pub async fn get(State(server): State<Arc<Server>>, caller: Caller, NamedRun(run
 }
 
 /// Delete a finished run with its logs and outputs
-#[utoipa::path(delete, path = "/api/v1/projects/{project}/runs/{run}", params(RunPath),
+#[utoipa::path(delete, operation_id = "delete_run", path = "/api/v1/projects/{project}/runs/{run}", params(RunPath),
     responses((status = OK, body = RunView), (status = "default", body = Problem)))]
 pub async fn delete(State(server): State<Arc<Server>>, ManagedRun { run, member }: ManagedRun) -> Answer<RunView> {
     if !run.status().is_finished() {
@@ -86,7 +86,7 @@ pub async fn delete(State(server): State<Arc<Server>>, ManagedRun { run, member 
 /// Stop a run
 ///
 /// Answers once the stop is on disk. The run is `stopping` until its job is gone.
-#[utoipa::path(post, path = "/api/v1/projects/{project}/runs/{run}/stop", params(RunPath), request_body = StopRequest,
+#[utoipa::path(post, operation_id = "stop_run", path = "/api/v1/projects/{project}/runs/{run}/stop", params(RunPath), request_body = StopRequest,
     responses((status = OK, body = RunView), (status = "default", body = Problem)))]
 pub async fn stop(
     State(server): State<Arc<Server>>,
@@ -114,14 +114,14 @@ pub async fn stop(
     }
     let event = member.deed(Topic::Run, &run.name, if request.abort { "abort-asked" } else { "stop-asked" });
     let items = request.items.as_ref().map(|items| format!("for the items {items}")).unwrap_or_default();
-    let view = server.engine.stop(run.id, request, event.saying(items)).await?;
+    let view = server.engine.stop(run.id, request, event.of_run(run.id).saying(items)).await?;
     view_or_stored(&server, run.id, view).await
 }
 
 /// Wait for a run to finish
 ///
 /// At the timeout, answers with the run as it is.
-#[utoipa::path(get, path = "/api/v1/projects/{project}/runs/{run}/wait", params(RunPath, WaitQuery),
+#[utoipa::path(get, operation_id = "await_run", path = "/api/v1/projects/{project}/runs/{run}/wait", params(RunPath, WaitQuery),
     responses((status = OK, body = RunView), (status = "default", body = Problem)))]
 pub async fn wait(
     State(server): State<Arc<Server>>,
@@ -138,7 +138,7 @@ pub async fn wait(
 }
 
 /// Explain why a run waits, or how it ended
-#[utoipa::path(get, path = "/api/v1/projects/{project}/runs/{run}/why", params(RunPath),
+#[utoipa::path(get, operation_id = "explain_run", path = "/api/v1/projects/{project}/runs/{run}/why", params(RunPath),
     responses((status = OK, body = Explanation), (status = "default", body = Problem)))]
 pub async fn why(State(server): State<Arc<Server>>, NamedRun(Run { id, .. }): NamedRun) -> Answer<Explanation> {
     let live = server.engine.ask(move |cluster| cluster.explain(id, berth_protocol::time::Timestamp::now())).await?;

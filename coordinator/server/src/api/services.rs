@@ -24,7 +24,7 @@ use crate::Server;
 /// Roll out a new version of a service
 ///
 /// Answers once the version is on disk. `service.rollout` then says how far it has got.
-#[utoipa::path(post, path = "/api/v1/projects/{project}/runs/{run}/update", params(RunPath), request_body = Update,
+#[utoipa::path(post, operation_id = "update_service", path = "/api/v1/projects/{project}/runs/{run}/update", params(RunPath), request_body = Update,
     responses((status = OK, body = RunView), (status = "default", body = Problem)))]
 pub async fn update(
     State(server): State<Arc<Server>>,
@@ -44,7 +44,7 @@ pub async fn update(
     let new = NewVersion { from_version, spec, sealed_secrets, restart };
     server
         .engine
-        .act(member.deed(Topic::Run, &run.name, "updated"), move |cluster| {
+        .act(member.deed(Topic::Run, &run.name, "updated").of_run(id), move |cluster| {
             cluster.update_service(id, new, Timestamp::now())
         })
         .await?;
@@ -52,7 +52,7 @@ pub async fn update(
 }
 
 /// Return a service to the version before
-#[utoipa::path(post, path = "/api/v1/projects/{project}/runs/{run}/rollback", params(RunPath), request_body = Rollback,
+#[utoipa::path(post, operation_id = "roll_back_service", path = "/api/v1/projects/{project}/runs/{run}/rollback", params(RunPath), request_body = Rollback,
     responses((status = OK, body = RunView), (status = "default", body = Problem)))]
 pub async fn roll_back(
     State(server): State<Arc<Server>>,
@@ -71,7 +71,7 @@ pub async fn roll_back(
     }
     server
         .engine
-        .act(member.deed(Topic::Run, &run.name, "rolled-back"), move |cluster| {
+        .act(member.deed(Topic::Run, &run.name, "rolled-back").of_run(id), move |cluster| {
             cluster.roll_back(id, to_version, Timestamp::now())
         })
         .await?;
@@ -79,7 +79,7 @@ pub async fn roll_back(
 }
 
 /// List gateways
-#[utoipa::path(get, path = "/api/v1/gateways", responses((status = OK, body = Vec<GatewayView>), (status = "default", body = Problem)))]
+#[utoipa::path(get, operation_id = "list_gateways", path = "/api/v1/gateways", responses((status = OK, body = Vec<GatewayView>), (status = "default", body = Problem)))]
 pub async fn gateways(State(server): State<Arc<Server>>, caller: Caller) -> Answer<Vec<GatewayView>> {
     let mut views = server.engine.ask(|cluster| cluster.gateway_views()).await?;
     for view in views.iter_mut().filter(|_| caller.people.global_role(&caller.user).is_none()) {

@@ -89,7 +89,7 @@ pub async fn open(State(server): State<Arc<Server>>, Body(Ticket { ticket }): Bo
 ///
 /// With a token, this does nothing.
 #[utoipa::path(delete, operation_id = "close_session", path = "/api/v1/sessions",
-    responses((status = OK, body = bool, description = "Whether there was one"), (status = "default", body = Problem)))]
+    responses((status = OK, body = bool, content_type = "application/json", description = "Whether there was one"), (status = "default", body = Problem)))]
 pub async fn close(State(server): State<Arc<Server>>, caller: Caller) -> Answer<bool> {
     let is_session = caller.proof != caller.token.hash;
     if is_session {

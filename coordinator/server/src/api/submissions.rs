@@ -7,7 +7,7 @@ use berth_core::{NewRun, Run};
 use berth_protocol::{
     api::{Plan, Problem, RerunRequest, RunView, Submission},
     attempt::Reason,
-    id::RunId,
+    id::{RunId, as_uuid},
     items::Items,
     secret::{self, Secret, Secrets},
     spec::RunSpec,
@@ -78,7 +78,7 @@ fn run_id(member: &Member<User>, key: &str) -> RunId {
 }
 
 /// See what submitting a spec would do now
-#[utoipa::path(post, path = "/api/v1/projects/{project}/plans", params(("project" = String, Path)), request_body = RunSpec,
+#[utoipa::path(post, operation_id = "plan_run", path = "/api/v1/projects/{project}/plans", params(("project" = String, Path)), request_body = RunSpec,
     responses((status = OK, body = Plan), (status = "default", body = Problem)))]
 pub async fn plan(State(server): State<Arc<Server>>, member: Member<User>, Body(spec): Body<RunSpec>) -> Answer<Plan> {
     let spec = admitted(&server, &member, Operation::Plan, spec, &mut Secrets::new()).await?;
@@ -92,7 +92,7 @@ pub async fn plan(State(server): State<Arc<Server>>, member: Member<User>, Body(
 /// Submit a run
 ///
 /// The run is on disk when the answer comes. A body may be 1 MiB at most.
-#[utoipa::path(post, path = "/api/v1/projects/{project}/runs", params(("project" = String, Path)), request_body = Submission,
+#[utoipa::path(post, operation_id = "submit_run", path = "/api/v1/projects/{project}/runs", params(("project" = String, Path)), request_body = Submission,
     responses((status = OK, body = RunView), (status = "default", body = Problem)))]
 pub async fn submit(
     State(server): State<Arc<Server>>,
@@ -140,7 +140,7 @@ async fn accept(
         }
         after.push((run.id, run.name.clone(), run.status()));
     }
-    let id = key.map_or_else(RunId::random, |key| run_id(&member, &key));
+    let id = RunId(as_uuid(key.map_or_else(RunId::random, |key| run_id(&member, &key)).0));
     let sealed_secrets = (!secrets.is_empty()).then(|| server.vault.seal_for_run(id, &secrets));
     let view = server
         .engine

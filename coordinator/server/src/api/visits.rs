@@ -44,7 +44,7 @@ struct Target {
 /// Enter a running job
 ///
 /// A WebSocket, for the run's user or an admin. docs/api.md describes its messages.
-#[utoipa::path(get, path = "/api/v1/projects/{project}/runs/{run}/link", params(RunPath, VisitQuery),
+#[utoipa::path(get, operation_id = "visit_run", path = "/api/v1/projects/{project}/runs/{run}/link", params(RunPath, VisitQuery),
     responses((status = SWITCHING_PROTOCOLS), (status = "default", body = Problem)))]
 pub async fn link(
     State(server): State<Arc<Server>>,
