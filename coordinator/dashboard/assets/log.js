@@ -26,6 +26,9 @@ async function* frames(body) {
 }
 
 class LogPane {
+  shown = 0;
+  lineCount = 0;
+
   constructor(pane) {
     this.pane = pane;
     this.url = new URL(pane.dataset.feed, location.href);
@@ -35,11 +38,12 @@ class LogPane {
     this.terminal = new Terminal(this.screen);
   }
 
-  link(text, attempt, from) {
+  // With no `from`, that attempt's end. A `from` that is a guess may be in the middle of a line.
+  link(text, attempt, from, isGuess) {
     const [link, url] = [document.createElement("a"), new URL(location.href)];
     for (const key of ["job", "replica"]) url.searchParams.set(key, this.url.searchParams.get(key));
     url.searchParams.set("attempt", attempt);
-    url.searchParams.set("from", from);
+    for (const [key, value] of [["from", from], ["guess", isGuess]]) value === undefined ? url.searchParams.delete(key) : url.searchParams.set(key, value);
     url.hash = "log";
     return Object.assign(link, { href: url, textContent: text });
   }
@@ -50,7 +54,11 @@ class LogPane {
       const isAtEnd = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 24;
       const top = terminal.lines.find((line) => line.place)?.place;
       if (top && (top.offset > 0 || terminal.hasDropped)) {
-        this.above.replaceChildren(this.link("Start", top.attempt, 0), " · ", this.link("Earlier", top.attempt, Math.max(0, top.offset - this.window / 4)));
+        // A step must be shorter than a window, however short the lines are.
+        const step = Math.ceil(Math.min(this.window / 2, (this.shown / (this.lineCount + 1)) * (MAX_LINES / 4) || 1));
+        this.above.replaceChildren(this.link("Start", top.attempt, 0), " · ", this.link("Earlier", top.attempt, Math.max(0, top.offset - step), 1));
+      } else if (top?.attempt > 1) {
+        this.above.replaceChildren(this.link(`Attempt ${top.attempt - 1}`, top.attempt - 1));
       }
       terminal.draw();
       if (this.follows && isAtEnd) pane.scrollTop = pane.scrollHeight;
@@ -64,10 +72,10 @@ class LogPane {
     if (frame.type === "start" && !next) {
       this.next = { attempt: frame.attempt, offset: frame.offset };
       // A tail starts in the middle of a line, and perhaps of a character or a colour.
-      this.isMidLine = this.follows && frame.offset > 0;
+      this.isMidLine = (this.follows || new URL(location.href).searchParams.has("guess")) && frame.offset > 0;
       if (frame.attempt > 1) terminal.note(`Attempt ${frame.attempt}`);
     } else if (frame.type === "run") {
-      this.below.textContent = this.hasOutput ? "" : frame.run.finished_at ? "It printed nothing." : "No output yet.";
+      this.below.textContent = this.hasOutput ? "" : this.next?.offset > 0 ? "The log ends before this." : frame.run.finished_at ? "It printed nothing." : "No output yet.";
     } else if (frame.type === "incomplete") {
       terminal.note(`The last ${frame.missing} bytes are still on its host`);
     } else if (frame.type === "D" || frame.type in GAPS) {
@@ -79,17 +87,22 @@ class LogPane {
     return frame.type !== "done";
   }
 
-  // In pieces, so that the place of each line is roughly known, and a window ends before its top is dropped.
+  // In pieces of whole lines, so that the place of each line is roughly known, and a window ends before its top is dropped.
   show({ attempt, first, bytes }) {
     let start = this.isMidLine ? bytes.findIndex((byte) => byte === 10 || byte === 13) + 1 : 0;
     [this.isMidLine, this.hasOutput, this.below.textContent] = [false, true, ""];
-    for (; start < bytes.length; start += 4096) {
-      if (!this.follows && (this.shown >= this.window || this.terminal.lines.length > MAX_LINES / 2)) {
-        this.below.replaceChildren(this.link("Later", attempt, first + Math.max(0, bytes.lastIndexOf(10, start) + 1, start - 4096)));
+    while (start < bytes.length) {
+      const isFull = this.shown >= this.window || this.terminal.lines.length > MAX_LINES / 2;
+      if (!this.follows && isFull && (this.terminal.column === 0 || this.shown >= 2 * this.window)) {
+        this.below.replaceChildren(this.link("Later", attempt, first + start));
         return false;
       }
-      this.terminal.write(bytes.subarray(start, start + 4096), { attempt, offset: first + start });
-      this.shown = (this.shown ?? 0) + 4096;
+      const most = bytes.subarray(start, start + 4096);
+      const piece = most.subarray(0, most.lastIndexOf(10) + 1 || most.length);
+      this.terminal.write(piece, { attempt, offset: first + start });
+      this.lineCount += piece.reduce((count, byte) => count + (byte === 10), 0);
+      this.shown += piece.length;
+      start += piece.length;
     }
     return true;
   }

@@ -79,7 +79,10 @@ async function refresh(seen) {
   else {
     localize(fresh);
     document.title = fresh.title;
+    const focused = document.activeElement;
     morph(document.querySelector("main"), fresh.querySelector("main"));
+    // A row that moves loses it.
+    if (document.activeElement !== focused) focused?.focus({ preventScroll: true });
     document.dispatchEvent(new Event("berth:refreshed"));
   }
   return revision;

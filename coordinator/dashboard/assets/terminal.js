@@ -39,6 +39,8 @@ function styled(text, style) {
   if (style === PLAIN) return text;
   const span = document.createElement("span");
   span.className = Object.values(FLAGS).filter((flag) => style[flag]).join(" ");
+  // The sixteen colours are pale, to be read on black. On one of them, only black can be read.
+  if (style.ground?.startsWith("var")) style = { ...style, colour: "#0b0e13" };
   if (style.colour) span.style[style.inverse ? "backgroundColor" : "color"] = style.colour;
   if (style.ground) span.style[style.inverse ? "color" : "backgroundColor"] = style.ground;
   span.textContent = text;
@@ -103,6 +105,8 @@ class Terminal {
     if (command === "m") this.style = restyled(this.style, codes);
     if (command === "K" || (command === "J" && codes[0] === 0)) this.erase(codes[0]);
     if (command === "J" && codes[0] === 0) this.lines.splice(this.row + 1).forEach((line) => (this.dirty.delete(line), line.element?.remove()));
+    if (command === "s") this.saved = [this.line(), this.column];
+    if (command === "u" && this.saved) [this.row, this.column] = [Math.max(this.lines.lastIndexOf(this.saved[0]), this.top, this.lines.length - SCREEN_ROWS), this.saved[1]];
     if ("AF".includes(command)) this.row = Math.max(this.row - count, this.top, this.lines.length - SCREEN_ROWS);
     if ("BE".includes(command)) this.row = Math.min(this.row + count, Math.max(this.row, this.lines.length));
     const columns = { C: this.column + count, D: this.column - count, G: count - 1, E: 0, F: 0 };
@@ -118,6 +122,7 @@ class Terminal {
       if (plain) this.put(plain);
       else if (command) /^[\d;:]*$/.test(codes) && this.control(command, codes.replace("::", ":").split(/[;:]/).map(Number));
       else if (whole === "\n") [this.row, this.column] = [(this.line(), this.row + 1), 0];
+      else if (whole === "\x1b7" || whole === "\x1b8") this.control(whole === "\x1b7" ? "s" : "u", []);
       else if (whole === "\r") this.column = 0;
       else if (whole === "\b") this.column = Math.max(0, this.column - 1);
       else if (whole === "\t") this.column += 8 - (this.column % 8);

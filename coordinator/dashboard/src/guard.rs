@@ -104,8 +104,9 @@ mod tests {
     use super::*;
 
     fn request(headers: &[(&str, &str)]) -> Parts {
-        let builder =
-            headers.iter().fold(axum::http::Request::builder(), |builder, (name, value)| builder.header(*name, *value));
+        let builder = headers
+            .iter()
+            .fold(axum::http::Request::builder(), |builder, (name, value)| builder.header(*name, value.as_bytes()));
         builder.header("host", "gpu.lab:3000").body(()).unwrap().into_parts().0
     }
 

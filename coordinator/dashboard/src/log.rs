@@ -8,15 +8,13 @@ use axum::{
     http::header::CONTENT_TYPE,
     response::{IntoResponse, Response},
 };
-use berth_api_client::{Refusal, run_path, with_query};
+use berth_api_client::{Feed, Refusal, run_path, with_query};
 use berth_protocol::{
     api::{LogQuery, RunView},
     feed::{Frame, Note},
     log::Piece,
     units::{show_bytes, show_count},
 };
-use bytes::BytesMut;
-use http_body_util::BodyExt;
 use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
 
@@ -76,7 +74,7 @@ pub fn pane(run: &RunView, place: Place) -> Markup {
                     button { "Search" }
                 }
                 @if place.from.is_some() { a.button href={ (with_query(&base, &Place { from: None, attempt: None, ..place })) "#log" } { "Go to the end" } }
-                a.button href=(with_query(&format!("{base}/log"), &Place { from: None, ..place })) download { "Download" }
+                a.button href=(with_query(&format!("{base}/log"), &Place { from: None, ..place })) download { "Download" @if let Some(number) = place.attempt { " attempt " (number) } }
             }
             .terminal data-keep data-key={ "replica-" (replica) } data-feed=(with_query(&format!("{base}/feed"), &query)) data-window=(WINDOW_BYTES) tabindex="0" role="log" aria-live="off" aria-label="Log" {}
         }
@@ -95,29 +93,29 @@ pub async fn download(viewer: Viewer) -> Shown<Response> {
 }
 
 /// Gives where to go on, if it stopped at a limit.
-async fn scan(mut frames: axum::body::Body, finder: &mut Finder) -> Result<Option<(u32, u64)>, Refusal> {
-    let (mut buffer, since) = (BytesMut::new(), Instant::now());
-    while let Some(chunk) = frames.frame().await {
-        buffer.extend_from_slice(&chunk.map_err(Refusal::internal)?.into_data().unwrap_or_default());
-        while let Some(frame) = Frame::decode(&mut buffer).map_err(Refusal::internal)? {
-            match frame {
-                Frame::Output { attempt, piece: Piece::Data { offset, bytes, .. } } => {
-                    finder.feed(attempt, offset, &bytes)
-                }
-                Frame::Note(Note::Done) => finder.end_line(),
-                _ => continue,
+async fn scan(mut frames: Feed, finder: &mut Finder) -> Result<Option<(u32, u64)>, Refusal> {
+    let since = Instant::now();
+    loop {
+        let frame = frames.next().await?;
+        match &frame {
+            Frame::Output { attempt, piece: Piece::Data { offset, bytes, .. } } => {
+                finder.feed(*attempt, *offset, bytes)
             }
-            if let Some(surplus) = finder.matches.get(MAX_MATCHES).map(|next| (next.attempt, next.offset)) {
-                finder.matches.truncate(MAX_MATCHES);
-                return Ok(Some(surplus));
-            }
-            if since.elapsed() > SEARCH_LIMIT {
-                return Ok(Some(finder.line_start));
-            }
-            tokio::task::yield_now().await;
+            Frame::Note(Note::Done) => finder.end_line(),
+            _ => continue,
         }
+        if let Some(surplus) = finder.matches.get(MAX_MATCHES).map(|next| (next.attempt, next.offset)) {
+            finder.matches.truncate(MAX_MATCHES);
+            return Ok(Some(surplus));
+        }
+        if frame == Frame::Note(Note::Done) {
+            return Ok(None);
+        }
+        if since.elapsed() > SEARCH_LIMIT {
+            return Ok(Some(finder.line_start));
+        }
+        tokio::task::yield_now().await;
     }
-    Ok(None)
 }
 
 pub async fn search(viewer: Viewer) -> Shown {
@@ -131,7 +129,7 @@ pub async fn search(viewer: Viewer) -> Shown {
             from_offset: place.from.unwrap_or(0),
             ..place.whole()
         };
-        rest = scan(viewer.api.stream(&api_path(&viewer, "/feed"), &query).await?, &mut finder).await?;
+        rest = scan(viewer.api.feed(&api_path(&viewer, ""), &query).await?, &mut finder).await?;
     }
     let link = |found: &Match| {
         with_query(

@@ -100,7 +100,7 @@ pub fn hosts(viewer: &Viewer, page: &HostPage, offset: u32) -> Markup {
         @for fleet in page.hosts.chunk_by(|one, next| one.host.fleet == next.host.fleet) {
             .fleet data-key=(fleet[0].host.fleet) { h3 { (fleet[0].host.fleet) } ul.hosts { @for detail in fleet { (row(detail)) } } }
         }
-        (pager(previous, next, Some(format!("{} to {end} of {}", u64::from(offset) + 1, page.total))))
+        (pager(previous, next, (!page.hosts.is_empty()).then(|| format!("{} to {end} of {}", u64::from(offset) + 1, page.total))))
     }
 }
 

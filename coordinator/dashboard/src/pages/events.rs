@@ -18,9 +18,9 @@ const TOPICS: [&str; 10] =
 /// `events` are oldest first, and are shown newest first.
 pub fn list(events: &[Entry]) -> Markup {
     let row = |event: &Entry| {
-        let name = match (event.topic, &event.project) {
-            (Topic::Run, Some(project)) => html! { a.name href=(run_url(project, &event.name)) { (event.name) } },
-            (Topic::Host, _) => host_link(&event.name),
+        let name = match (event.run, &event.project) {
+            (Some(run), Some(project)) => html! { a.name href=(run_url(project, run)) { (event.name) } },
+            _ if event.topic == Topic::Host => host_link(&event.name),
             _ => html! { b { (event.name) } },
         };
         let subject = html! { span.faint { (event.topic.to_string()) " " } (name) };

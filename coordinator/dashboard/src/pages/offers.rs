@@ -25,7 +25,7 @@ struct Filters {
     backend: Option<String>,
     region: Option<String>,
     kind: Option<SpotPolicy>,
-    max_price: Option<Dollars>,
+    max_price: Option<String>,
 }
 
 fn row(offer: &Offer) -> (String, [Markup; 8]) {
@@ -53,6 +53,9 @@ pub async fn show(viewer: Viewer) -> Shown {
     let gpu = gpu.map_err(|problem| {
         Refusal::bad_request(format!("the GPU is not valid: {problem}"), "write it like `H100:8` or `24GB..`")
     })?;
+    let dollars = |text: String| Dollars::try_from(text.trim_start_matches('$').parse().unwrap_or(f64::NAN));
+    let max_price = max_price.map(dollars).transpose();
+    let max_price = max_price.map_err(|_| Refusal::bad_request("the price is not valid", "write it like `2.50`"))?;
     let terms = Terms {
         backends: backend.into_iter().collect(),
         regions: region.into_iter().collect(),

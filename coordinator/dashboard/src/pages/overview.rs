@@ -81,6 +81,7 @@ async fn attention(viewer: &Viewer, now: Timestamp) -> Shown<Markup> {
                     p { (prose(&run.message)) }
                 }
             }
+            @if runs.len() >= TROUBLES_SHOWN as usize { li { a href="/runs?status=failed,unreachable" { "All runs with trouble" } } }
         }
     })
 }

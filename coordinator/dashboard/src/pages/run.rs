@@ -3,6 +3,8 @@
 mod charts;
 mod items;
 
+use std::convert::identity;
+
 use axum::response::Redirect;
 use berth_api_client::run_path;
 use berth_protocol::{
@@ -65,8 +67,10 @@ fn explanation(run: &RunView, why: &Explanation) -> Markup {
 
 fn summary(run: &RunView, now: Timestamp) -> Markup {
     let rate = (run.price > 0.0).then(|| format!(", and {} an hour", show_dollars(run.price)));
-    let parent =
-        run.name.split_once('[').map(|(parent, _)| html! { a href=(run_url(&run.project, parent)) { (parent) } });
+    let parent = run
+        .parent
+        .zip(run.name.split_once('['))
+        .map(|(id, (name, _))| html! { a href=(run_url(&run.project, id)) { (name) } });
     facts([
         ("Part of", parent),
         ("User", Some(text(&run.user))),
@@ -84,7 +88,14 @@ fn summary(run: &RunView, now: Timestamp) -> Markup {
 }
 
 /// Links that choose one of so many jobs, replicas or attempts, which count from `first`.
-fn chooser(viewer: &Viewer, key: &str, first: usize, count: usize, chosen: Option<u32>) -> Markup {
+fn chooser(
+    viewer: &Viewer,
+    key: &str,
+    first: usize,
+    count: usize,
+    chosen: Option<u32>,
+    label: &dyn Fn(usize) -> usize,
+) -> Markup {
     let (chosen, mut resets) = (chosen.map(|number| number as usize), vec![("from", ""), ("attempt", "")]);
     resets.retain(|(other, _)| *other != key);
     let link = |value: &str| viewer.link(&[&resets[..], &[(key, value)]].concat());
@@ -99,7 +110,7 @@ fn chooser(viewer: &Viewer, key: &str, first: usize, count: usize, chosen: Optio
                 span.faint { (key) }
                 @if key == "attempt" { a href=(link("")) aria-current=[chosen.is_none().then_some("true")] { "all" } }
                 @for number in (start..first + count).take(MAX_TABS) {
-                    a href=(link(&number.to_string())) aria-current=[(chosen == Some(number)).then_some("true")] { (number) }
+                    a href=(link(&number.to_string())) aria-current=[(chosen == Some(number)).then_some("true")] { (label(number)) }
                 }
             }
         }
@@ -114,17 +125,18 @@ pub async fn show(viewer: Viewer) -> Shown {
         place.job = failed.try_into().unwrap_or(0);
     }
     let attempts = run.jobs.get(place.job as usize).map_or(0, |job| job.attempts.len());
+    let replicas = run.service.as_ref().map_or(&[][..], |service| &service.replicas);
     let has_log = run.items.is_none() && (run.service.is_none() || run.attempts > 0);
     let body = html! {
         .heading { h1 { (run.name) " " (status(run.status)) } (actions(&viewer, &run)) }
         (explanation(&run, &why))
         (summary(&run, now))
         @if run.service.is_some() && !run.status.is_finished() { section #service { h2 { "Service" } (services::of_run(&viewer, &run).await?) } }
-        @if run.items.is_some() || run.service.is_some() && run.status.is_finished() { (items::list(&viewer, &run, now).await?) }
+        @if run.items.is_some() || run.service.is_some() && run.attempts > 0 { (items::list(&viewer, &run, now).await?) }
         .choosers #choosers {
-            (chooser(&viewer, "job", 0, run.jobs.len(), Some(place.job)))
-            (chooser(&viewer, "replica", 0, run.service.as_ref().map_or(0, |service| service.replicas.len()), Some(place.replica)))
-            (chooser(&viewer, "attempt", 1, attempts, place.attempt))
+            (chooser(&viewer, "job", 0, run.jobs.len(), Some(place.job), &identity))
+            (chooser(&viewer, "replica", 0, replicas.len(), Some(place.replica), &|place| replicas[place].number as usize))
+            (chooser(&viewer, "attempt", 1, attempts, place.attempt, &identity))
         }
         @if has_log { (log::pane(&run, place)) }
         @if attempts > 0 { (charts::of_job(&viewer, &run, place).await?) }

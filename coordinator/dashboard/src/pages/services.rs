@@ -53,7 +53,7 @@ fn details(run: &RunView, load: Option<&ServiceLoad>) -> Markup {
             ("Requests a second", load.map(|load| text(number(load.rps)))),
             ("In flight", load.map(|load| text(load.in_flight))),
             ("Model", service.model.as_ref().map(text)),
-            ("Address", url.map(|url| html! { a href=(url) target="_blank" rel="noopener noreferrer" { (url) } })),
+            ("Address", url.map(|url| html! { @if load.is_some_and(|load| load.needs_token) { (url) " " span.tag { "needs a token" } } @else { a href=(url) target="_blank" rel="noopener noreferrer" { (url) } } })),
         ]))
         @if let Some(load) = load { (traffic(load, Timestamp::now())) }
         @if !service.replicas.is_empty() { (table(["Replica", "Version", "State", "Details"], service.replicas.iter().take(REPLICAS_SHOWN).map(row))) }

@@ -67,9 +67,12 @@ pub async fn show(viewer: Viewer) -> Shown {
 
 pub async fn create(Deed(viewer, form): Deed) -> Shown {
     let expires_in =
-        Some(form.field("lasts")).filter(|span| !span.is_empty()).map(berth_config::shorthand::duration).transpose();
+        Some(form.field("lasts")).filter(|span| !span.is_empty()).map(berth_config::shorthand::lifetime).transpose();
     let expires_in = expires_in.map_err(|problem| {
-        Refusal::bad_request(format!("the token's life is not valid: {problem}"), "write it like `12h` or `30d`")
+        Refusal::bad_request(
+            format!("the token's life is not valid: {problem}"),
+            "write it like `12h`, `30d` or `never`",
+        )
     })?;
     let made: TokenView = viewer
         .api

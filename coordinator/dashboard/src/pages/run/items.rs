@@ -1,4 +1,4 @@
-//! The items of an array or a schedule, and the past replicas of a service.
+//! The items of an array or a schedule, and all the replicas of a service.
 
 use berth_api_client::segment;
 use berth_protocol::{
@@ -35,8 +35,8 @@ pub async fn list(viewer: &Viewer, run: &RunView, now: Timestamp) -> Shown<Marku
     Ok(html! {
         section #items {
             .heading {
-                h2 { @if run.items.is_some() { "Items" } @else { "Replicas" } }
-                @if let Some(counts) = run.items { (item_progress(counts)) }
+                h2 { @if run.items.is_some() { "Items" } @else { "All replicas so far" } }
+                @if let Some(counts) = run.items.filter(|_| !page.runs.is_empty()) { (item_progress(counts)) }
                 nav.tabs aria-label="Status" { @for choice in [None, Some(Status::Running), Some(Status::Failed), Some(Status::Succeeded)] {
                     @let word = choice.map(|status| status.to_string());
                     a href=(viewer.link(&[("status", word.as_deref().unwrap_or_default()), ("before", "")])) aria-current=[(choice == only).then_some("true")] { (word.as_deref().unwrap_or("all")) }
@@ -44,7 +44,7 @@ pub async fn list(viewer: &Viewer, run: &RunView, now: Timestamp) -> Shown<Marku
             }
             @if page.runs.is_empty() { (empty("None so far. An item is listed from when it is next in the queue.")) }
             @else { (table(["Name", "Status", "Duration", "Details"], page.runs.iter().map(row))) }
-            (pager(None, page.next.map(|next| viewer.link(&[("before", &next.to_string())])), None))
+            (pager(before.map(|_| viewer.link(&[("before", "")])), page.next.map(|next| viewer.link(&[("before", &next.to_string())])), None))
         }
     })
 }
