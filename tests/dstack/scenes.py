@@ -61,10 +61,11 @@ def a_task_with_files_and_secrets_shows_in_both_clients():
 
 def applying_again_leaves_replaces_or_rolls_out():
     sign_in()
-    task = {"name": "long", "commands": ["sleep 600"], "max_duration": "1h"}
+    task = {"name": "long", "commands": ["sleep 600"], "max_duration": "1h", "fleets": ["local"]}
     apply("-d", **task)
     first = berth_json("get", "long")["id"]
     has(apply("-d", **task), "Detected no changes")
+    has(apply("-d", code=1, priority=5, **task), "cannot change `priority`")
     has(apply("-d", **task | {"env": ["A=1"]}), "cannot be updated in-place", "env")
     assert (berth_json("get", first)["status"], berth_json("get", "long")["spec"]["env"]) == ("stopped", {"A": "1"})
     dstack("stop", "-y", "long")
@@ -73,14 +74,16 @@ def applying_again_leaves_replaces_or_rolls_out():
     def service(page):
         write("www/index.html", page)
         commands = ["echo serving $(cat /www/index.html)", "httpd -f -p 8000 -h /www"]
-        said = apply("-d", type="service", name="web", port=8000, auth=False, replicas=2, model="m", probes=[], files=["www:/www"], commands=commands, stop_duration="1s")
+        said = apply("-d", type="service", name="web", port=8000, auth=False, replicas=2, model="m", probes=[], files=["www:/www"], registry_auth={"username": "u", "password": "p"}, commands=commands, stop_duration="1s")
         until(lambda: (it := berth_json("get", "web")["service"])["rollout"] == "complete" and len(it["replicas"]) == it["ready"] == 2)
         assert urllib.request.urlopen(sign_in().runs.get("web").service_url).read().decode() == page
         return said
 
     service("one")
     has(service("two"), "can be updated in-place", "updated, detaching")
-    has(dstack("ps", "-v"), "deployment=1", "replica=0", "replica=1")
+    has(dstack("apply", "-d", "-y", "-f", "run.dstack.yml"), "registry_auth", "updated, detaching")
+    assert [it["number"] for it in berth_json("get", "web")["service"]["replicas"]] == [2, 3]
+    has(dstack("ps", "-v"), "deployment=", "replica=0", "replica=1")
     assert dstack("logs", "web", "--replica", "1") == "serving two\n"
     assert sign_in().runs.get("web").service_model.url.endswith("/proxy/models/main/")
     dstack("stop", "-y", "-x", "web")
@@ -95,6 +98,7 @@ def berths_own_runs_fleets_and_volumes_show_in_dstack():
         "waits": {"resources": {"gpu": 0.5}, "commands": ["true"]},
         "sweep": {"array": 3, "commands": ["echo item $BERTH_ARRAY_INDEX"]},
         "flaky": {"retry": {"max_attempts": 2}, "commands": ["echo try $BERTH_ATTEMPT", "exit 1"]},
+        "again": {"retry": True, "commands": ["echo failing", "exit 1"]},
         "odd": {"entrypoint": "'[/no]such[b]program'"},
         "later": {"schedule": {"cron": "0 0 1 1 *"}, "commands": ["true"]},
         "never": {"after": "flaky", "commands": ["true"]},
@@ -104,7 +108,11 @@ def berths_own_runs_fleets_and_volumes_show_in_dstack():
     for name, keys in native.items():
         berth("apply", "-y", "-d", "-f", write("own.yml", {"name": name, "runtime": "host"} | keys))
     until(lambda: [berth_json("get", name)["status"] for name in ("sweep", "never", "odd")] == ["succeeded", "failed", "failed"])
+    until(lambda: (it := berth_json("get", "again"))["status"] == "queued" and it["attempts"] > 2)
+    berth("stop", "-y", "again")
+    assert b"".join(client.runs.get("again").logs()) == b"failing\n"
     table = dstack("ps", "-a", "-v")
+    has(row(table, "again"), "stopped")
     has(row(table, "train"), "H100", ":2", "running")
     has(row(table, "waits"), "queued: waiting for")
     has(row(table, "sweep"), "done: ")
@@ -267,10 +275,10 @@ def projects_and_fleets_are_imported_from_a_dstack_server():
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "key")
         key = {"public": Path("key.pub").read_text(), "private": Path("key").read_text()}
         rack = {"name": "rack", "placement": "cluster", "ssh_config": {"user": "u", "port": 1, "identity_file": "key", "ssh_key": key, "hosts": ["127.0.0.1"]}}
-        cloud = {"name": "cloud", "nodes": "1..4", "resources": {"gpu": "H100:8"}, "idle_duration": "1h"}
+        cloud = {"name": "cloud", "nodes": "1..4", "resources": {"gpu": {"name": "H100", "compute_capability": "8.0"}}, "idle_duration": "1h"}
         for project, keys in ("main", rack), ("main", cloud), ("vision", cloud | {"backends": ["gcp"]}):
             old.fleets.apply_plan(project, ApplyFleetPlanInput(spec=FleetSpec(configuration=FleetConfiguration(**keys), profile=Profile(name="default"))))
-        logins = [{"name": name, "url": url, "token": token} for name, token in (("main", "old"), ("vision", "old"), ("locked", "wrong"))]
+        logins = [{"name": name, "url": url, "token": token} for name, token in (("main", "old"), ("vision", "old"), ("_odd", "old"), ("locked", "wrong"))]
         write(Path.home() / ".dstack/config.yml", {"projects": logins})
         backends = [{"type": "lambda", "creds": {"type": "api_key", "api_key": "k"}}, {"type": "gcp"}]
         write(Path.home() / ".dstack/server/config.yml", {"projects": [{"name": "speech", "backends": backends}], "plugins": ["p"]})
@@ -280,15 +288,15 @@ def projects_and_fleets_are_imported_from_a_dstack_server():
         server.kill()
     print(said)
     has(said, "the hosts of the fleet rack", "the standing machines of the fleet cloud", "the fleet vision-cloud, since", "HF_TOKEN")
-    has(said, "the backend gcp", "the backends lambda", "the fleets of locked", "the fleets of speech", "`plugins`")
+    has(said, "the project _odd", "the backend gcp", "the backends lambda", "the fleets of locked", "the fleets of speech", "`plugins`")
     has(again, "fleet rack is there already")
     assert [it["name"] for it in berth_json("project")] == ["locked", "main", "speech", "vision"]
     assert [(it.name, it.spec.configuration.nodes and it.spec.configuration.nodes.max) for it in sign_in().client.fleets.list("main")][1:] == [("cloud", 4), ("rack", None)]
     assert [it.name for it in sign_in().client.fleets.list("vision")] == ["local"]
     out = Path(os.environ["BERTH_HOME"]) / "imported"
-    assert berth_json("check", "-f", str(out / "cloud.berth.yml"))["nodes"]["min"] == 1
-    assert "PRIVATE" not in (out / "rack.berth.yml").read_text()
-    has(berth("check", "-f", str(out / "rack.berth.yml")), "127.0.0.1")
+    assert berth_json("check", "-f", str(out / "main.cloud.berth.yml"))["nodes"]["min"] == 1
+    assert "PRIVATE" not in (out / "main.rack.berth.yml").read_text()
+    has(berth("check", "-f", str(out / "main.rack.berth.yml")), "127.0.0.1")
 
 
 globals()[sys.argv[1]]()

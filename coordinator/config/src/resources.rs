@@ -70,8 +70,19 @@ fn gpu(field: Field) -> Result<GpuSpec> {
             .unwrap_or(GpuSpec::default().count),
         memory: fields.get("memory", sizes)?,
         total_memory: fields.get("total_memory", sizes)?,
-        compute_capability: fields.parse("compute_capability", shorthand::compute_capability)?,
+        compute_capability: fields.get("compute_capability", capability)?,
     })
+}
+
+/// dstack also takes, and writes, a list of its two numbers.
+fn capability(field: Field) -> Result<(u32, u32)> {
+    if field.is_text() {
+        return field.parse(shorthand::compute_capability);
+    }
+    match field.list(|number| number.parse(shorthand::whole))?[..] {
+        [major, minor] => Ok((major, minor)),
+        _ => Err(field.fault("must be like `8.0`")),
+    }
 }
 
 fn disk(field: Field) -> Result<DiskSpec> {

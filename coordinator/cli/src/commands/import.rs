@@ -11,7 +11,7 @@ use berth_protocol::{
     account::{AccountSpec, ProjectView},
     daemon::{make_private_folder, write_private_file},
     fleet::FleetView,
-    policy::PolicyChange,
+    policy::{Policy, PolicyChange},
 };
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -80,6 +80,10 @@ pub async fn run(arguments: Arguments) -> Result<()> {
             terminal::say(format_args!("project {} is there already", project.name));
         } else {
             let spec = AccountSpec { name: project.name.clone(), gpu_quota: None };
+            if let Err(problem) = spec.validate() {
+                import.left.push(format!("the project {} and all of it, since its {problem}", project.name));
+                continue;
+            }
             import.session.call::<IgnoredAny>(&Call::post("/projects".into(), &spec)).await?;
             terminal::say(format_args!("made the project {}", project.name));
         }
@@ -181,14 +185,14 @@ impl Import {
     async fn fleet(&mut self, project: &str, fleet: &Value) -> Result<()> {
         // dstack's fleets are each of one project, and Berth's share one set of names.
         let own = text(fleet, "name");
-        let name = if self.names.contains(own) || own == berth_protocol::api::LOCAL_FLEET {
-            format!("{project}-{own}")
-        } else {
-            own.into()
-        };
+        let policies: Vec<Policy> = self.session.call(&Call::get("/policies")).await?;
+        let is_anothers = policies.iter().any(|policy| policy.fleet == own && !policy.is_shared_with(project));
+        let is_taken = is_anothers || self.names.contains(own) || own == berth_protocol::api::LOCAL_FLEET;
+        let name = if is_taken { format!("{project}-{own}") } else { own.into() };
+
         self.names.insert(name.clone());
         let file = files::fleet_file(&fleet["spec"], &name);
-        let path = self.write(&format!("{}.berth.yml", name.replace(['/', '.'], "_")), &file)?;
+        let path = self.write(&format!("{project}.{}.berth.yml", own.replace('/', "_")), &file)?;
         let apply = format!("`berth apply -f {}`", path.display());
         match self.create_fleet(project, &path, &file).await {
             Ok(Some(waiting)) => {
@@ -221,7 +225,10 @@ impl Import {
             (nodes.min, nodes.target, waiting) = (0, None, Some("the standing machines"));
         }
         if let Some(known) = known.iter().find(|it| it.name == name) {
-            terminal::say(format_args!("fleet {name} is there already, and stays as it is"));
+            terminal::say(format_args!(
+                "fleet {name} is there already, and stays as it is; dstack's is in {}",
+                path.display()
+            ));
             return Ok(waiting.filter(|_| known.hosts == 0));
         }
         self.session.call::<IgnoredAny>(&Call::post("/fleets".into(), &spec)).await?;

@@ -6,6 +6,7 @@ use std::{
 };
 
 use berth_protocol::{
+    api::LOCAL_FLEET,
     asset::{Cause, Handle, Label, Traits},
     id::{HostId, RunId},
     offer::{OWN_BACKENDS, Offer, Terms},
@@ -221,15 +222,18 @@ impl Cluster {
         if !(has_a_backend || query.terms.backends.is_empty() || query.with_hosts && query.terms.allows_own_hosts()) {
             return Err(self.missing_backend(&query.terms.backends.join(" or ")));
         }
-        let shared =
-            query.fleets.iter().map(|name| self.fleet(name).map(|it| (it, self.is_shared_with(name, project))));
+        let shared = query
+            .fleets
+            .iter()
+            .filter(|name| *name != LOCAL_FLEET)
+            .map(|name| self.fleet(name).map(|it| (it, self.is_shared_with(name, project))));
         let fleets = shared.collect::<Result<Vec<_>, _>>()?;
         let mut offers = Vec::new();
         for stall in self.market.stalls.values() {
             let suits_a_fleet = |offer: &&Offer| {
                 let rentings =
                     fleets.iter().filter_map(|(it, is_shared)| it.spec.renting.as_ref().filter(|_| *is_shared));
-                fleets.is_empty()
+                query.fleets.is_empty()
                     || rentings.clone().any(|renting| choice::suits_fleet(offer, stall.backend.traits.form, renting))
             };
             let all = stall.offers.iter().flatten();

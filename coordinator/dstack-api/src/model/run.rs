@@ -136,19 +136,14 @@ impl Family {
     ) -> Vec<Value> {
         let attempts = job.map_or(&[][..], |job| &job.attempts);
         let mut all: Vec<_> = attempts.iter().map(|attempt| (attempt.number, Some(attempt))).collect();
-        match attempts.last() {
-            None => all.push((u32::from(owner.items.is_none()), None)),
-            Some(last)
-                if last.finished_at.is_some()
-                    && (owner.status == Status::Queued
-                        || last.finished_at < owner.finished_at
-                            && owner.reason != last.reason
-                            && owner.jobs.len() == 1) =>
-            {
-                all.push((last.number + 1, None));
-            }
-            Some(_) => {}
-        }
+        // It waits for a retry, or it was stopped or given up while it did.
+        let is_past = |last: &&AttemptView| {
+            let has_ended_otherwise =
+                owner.status.is_finished() && owner.jobs.len() == 1 && owner.reason != last.reason;
+            last.finished_at.is_some() && (owner.status == Status::Queued || has_ended_otherwise)
+        };
+        all.extend(attempts.is_empty().then_some((u32::from(owner.items.is_none()), None)));
+        all.extend(attempts.last().filter(is_past).map(|last| (last.number + 1, None)));
         let numbered = |(number, attempt): &(u32, Option<&AttemptView>)| {
             let mut shown = submission(owner, *attempt, hosts);
             shown["id"] = json!(Try { replica, job: job.map_or(0, |job| job.index), attempt: *number }.id(self.run.id));

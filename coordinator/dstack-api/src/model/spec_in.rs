@@ -75,11 +75,6 @@ fn drop_defaults(holder: &mut Value) {
     // As `dstack offer` asks for anything.
     let nothing = json!({"cpu": {"count": {"min": 0}}, "memory": {"min": 0.0}, "disk": {"size": {"min": 0.0}}});
     resources.retain(|key, value| nothing[key] != *value);
-    if let Some(capability) = resources.get_mut("gpu").and_then(|gpu| gpu.get_mut("compute_capability"))
-        && let Some([major, minor]) = capability.as_array().map(Vec::as_slice)
-    {
-        *capability = format!("{major}.{minor}").into();
-    }
     if resources.is_empty() {
         holder.as_object_mut().map(|keys| keys.remove("resources"));
     }
@@ -114,10 +109,15 @@ fn file_of(run_spec: &Value) -> Value {
     keys
 }
 
+/// A registry's, where it is given as it is and not by a secret's name.
+pub fn password(spec: &RunSpec) -> Option<&str> {
+    let text = &spec.registry_auth.as_ref()?.password.0;
+    (!text.is_empty() && secret::names_in(text).is_empty()).then_some(text)
+}
+
 /// Without a registry's password, since any member of the project can read it.
-fn to_keep(mut run_spec: Value) -> Value {
-    let password = run_spec["configuration"]["registry_auth"]["password"].clone();
-    if password.as_str().is_some_and(|text| !text.is_empty() && secret::names_in(text).is_empty()) {
+fn to_keep(mut run_spec: Value, spec: &RunSpec) -> Value {
+    if let Some(password) = password(spec) {
         let keys = &mut run_spec["configuration"];
         keys["registry_auth"]["password"] = "********".into();
         let values = keys.get_mut("env").and_then(Value::as_object_mut).into_iter().flat_map(|env| env.values_mut());
@@ -161,7 +161,7 @@ pub fn read(run_spec: &Value) -> Result<Wish> {
         || (sources.repo_dir.clone().unwrap_or(UNNAMED_REPO_PATH.into()), IfExists::Skip),
         |repo| (repo.path.clone(), repo.if_exists),
     );
-    let kept = to_keep(run_spec.clone());
+    let kept = to_keep(run_spec.clone(), &task.spec);
     let spec = RunSpec { annotations: [(ANNOTATION.into(), kept.to_string())].into(), ..task.spec };
     Ok(Wish { spec, sources, repo_place, kept })
 }
@@ -211,7 +211,9 @@ mod tests {
 
     #[test]
     fn a_password_is_not_kept() {
-        let keys = json!({"registry_auth": {"username": "u", "password": "hunter2"}, "env": {"P": "hunter2"}});
-        assert!(!wish(keys, json!(null)).unwrap().spec.annotations[ANNOTATION].contains("hunter2"));
+        for password in ["hunter2", "${{ env.P }}"] {
+            let keys = json!({"registry_auth": {"username": "u", "password": password}, "env": {"P": "hunter2"}});
+            assert!(!wish(keys, json!(null)).unwrap().spec.annotations[ANNOTATION].contains("hunter2"));
+        }
     }
 }

@@ -24,8 +24,9 @@ pub fn resources(resources: &Resources) -> Value {
         cpu.count.map(|count| berth_protocol::units::millis_of_cpus(count).div_ceil(1000))
     });
     let gpu = resources.gpu.as_ref().map(|gpu| {
+        let names = gpu.name.as_ref().map(|names| names.iter().map(|name| super::escaped(name)).collect::<Value>());
         json!({
-            "vendor": gpu.vendor, "name": gpu.name, "count": range(gpu.count), "memory": gpu.memory.map(range),
+            "vendor": gpu.vendor, "name": names, "count": range(gpu.count), "memory": gpu.memory.map(range),
             "total_memory": gpu.total_memory.map(range), "compute_capability": gpu.compute_capability,
         })
     });

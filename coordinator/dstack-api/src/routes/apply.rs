@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::{offers, runs, uploads};
 use crate::{
     call::{Body, Call},
-    error::{Answer, Error},
+    error::{Answer, Error, Result},
     ids::Uuid,
     model::{
         machines::Machine,
@@ -66,13 +66,34 @@ enum Way {
     Replace,
 }
 
-fn way(existing: &RunView, wish: &Wish) -> Way {
-    match &existing.service {
+/// dstack changes these of a run that goes on, so a script that does must not lose its run.
+const IN_PLACE: [&str; 2] = ["priority", "inactivity_duration"];
+
+fn way(existing: &RunView, wish: &Wish) -> Result<Way> {
+    let kept = existing.spec.as_deref().and_then(spec_out::kept);
+    let is_the_same = kept.as_ref() == Some(&wish.kept);
+    let the_rest = |mut run_spec: Value| {
+        run_spec["configuration"]
+            .as_object_mut()
+            .into_iter()
+            .for_each(|keys| keys.retain(|key, _| !IN_PLACE.contains(&key.as_str())));
+        run_spec
+    };
+    Ok(match existing.service.as_ref().filter(|_| wish.spec.service.is_some()) {
         _ if existing.status == Status::Stopping => Way::Replace,
-        _ if existing.spec.as_deref().and_then(spec_out::kept).as_ref() == Some(&wish.kept) => Way::Leave,
-        Some(service) if wish.spec.service.is_some() => Way::RollOut { from_version: service.version },
+        // Only the coordinator can tell whether a password is new, and later replicas need it.
+        Some(service) if !is_the_same || spec_in::password(&wish.spec).is_some() => {
+            Way::RollOut { from_version: service.version }
+        }
+        _ if is_the_same => Way::Leave,
+        _ if kept.map(the_rest) == Some(the_rest(wish.kept.clone())) => {
+            return Err(Error::new(format!(
+                "Berth cannot change `priority` or `inactivity_duration` of {0}, which goes on as it is\nhint: to start it afresh, `dstack stop {0}` and apply again",
+                existing.name
+            )));
+        }
         _ => Way::Replace,
-    }
+    })
 }
 
 pub async fn plan(call: Call, Body(request): Body<PlanRequest>) -> Answer {
@@ -97,10 +118,15 @@ pub async fn plan(call: Call, Body(request): Body<PlanRequest>) -> Answer {
     if request.reverse_offers {
         machines.reverse();
     }
-    let is_update = existing.as_ref().is_some_and(|run| way(run, &wish) != Way::Replace);
+    let (way, mut effective) = (existing.as_ref().map(|run| way(run, &wish)).transpose()?, wish.kept);
+    // The client applies an update only if it sees a difference.
+    if matches!(way, Some(Way::RollOut { .. })) && spec_in::password(&wish.spec).is_some() {
+        effective["configuration"]["registry_auth"]["password"] = "(as given)".into();
+    }
+    let is_update = way.is_some_and(|way| way != Way::Replace);
     let current = if let Some(run) = existing { Some(runs::show(&call, run).await?) } else { None };
     Ok(Json(json!({
-        "project_name": call.project(), "user": call.user(), "run_spec": request.run_spec, "effective_run_spec": wish.kept,
+        "project_name": call.project(), "user": call.user(), "run_spec": request.run_spec, "effective_run_spec": effective,
         "current_resource": current, "action": if is_update { "update" } else { "create" },
         "job_plans": [{
             "job_spec": spec_out::job_spec(&job, job.name.as_deref().unwrap_or("run"), 0, 0), "total_offers": total,
@@ -114,7 +140,7 @@ pub async fn apply(call: Call, Body(ApplyRequest { plan, force }): Body<ApplyReq
     let wish = spec_in::read(&plan.run_spec)?;
     // Also refuses what cannot run, before a repo is fetched for it.
     let Plan { existing, .. } = call.api.post(&call.path("plans"), &wish.spec).await?;
-    let rollout = match existing.map(|run| (way(&run, &wish), run)) {
+    let rollout = match existing.map(|run| way(&run, &wish).map(|way| (way, run))).transpose()? {
         // The client repeats a request whose answer was lost.
         Some((Way::Leave, run)) => return runs::show(&call, run).await.map(Json),
         Some((Way::RollOut { from_version }, run)) => {

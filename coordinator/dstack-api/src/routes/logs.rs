@@ -79,12 +79,13 @@ pub async fn poll(call: Call, Body(poll): Body<Poll>) -> Answer {
         from_offset: from.map_or(0, |(_, offset)| offset),
         ..LogQuery::default()
     };
-    // An attempt that is still to come has printed nothing.
-    let Some(mut frames) =
-        unless_missing(call.api.feed(&run_path(call.project(), wanted.owner(run.id)), &query).await)?
-    else {
-        return page(Vec::new(), None);
-    };
+    let path = run_path(call.project(), wanted.owner(run.id));
+    let mut frames = unless_missing(call.api.feed(&path, &query).await)?;
+    // For a retry that has not started, what led to it.
+    if frames.is_none() && wanted.attempt > 1 {
+        frames = unless_missing(call.api.feed(&path, &LogQuery { attempt: Some(wanted.attempt - 1), ..query }).await)?;
+    }
+    let Some(mut frames) = frames else { return page(Vec::new(), None) };
     let (mut logs, mut size, mut last) = (Vec::new(), 0, run.submitted_at);
     let hole = |time, bytes, fate| {
         entry(time, "stderr", format!("\n[berth: {} of output {fate}]\n", show_bytes(bytes)).as_bytes())

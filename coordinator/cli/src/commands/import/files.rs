@@ -55,7 +55,7 @@ fn drop_keys(value: &mut Value) {
     value.as_array_mut().into_iter().flatten().for_each(drop_keys);
 }
 
-/// With no private key, and without the defaults that dstack has filled in.
+/// With no private key, and without dstack's default for `blocks`, which is not Berth's.
 pub fn fleet_file(spec: &Value, name: &str) -> String {
     let keys_of = |part: &str| berth_config::pruned(spec[part].clone()).as_object().cloned().unwrap_or_default();
     let mut keys = keys_of("profile");
