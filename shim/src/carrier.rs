@@ -121,7 +121,7 @@ impl Carrier {
             Self::Remote(remote) if matches!(&remote.way, Way::Dial(targets) if targets.len() > 1) => {
                 Backoff::new(Duration::from_millis(100), Duration::from_secs(1))
             }
-            Self::Remote(_) if !self.listens() => Backoff::new(Duration::from_millis(100), Duration::from_secs(5)),
+            Self::Remote(_) if !self.listens() => Backoff::of_a_network(),
             _ => Backoff::new(Duration::from_millis(2), Duration::from_millis(250)),
         }
     }

@@ -1,4 +1,4 @@
-//! Berth beside Docker, on the release build: `cargo bench`, or `cargo bench -- start rate` for some parts.
+//! Berth beside Docker, Nomad and Slurm, on the release build: `cargo bench`, or `cargo bench -- start rate` for some parts.
 //!
 //! The two take turns within one run, and each sample begins with the machine at rest. No container
 //! is made ahead of its job, and durability is as it always is. It prints a Markdown table.
@@ -7,6 +7,8 @@
 mod access;
 mod dashboard;
 mod failover;
+mod peers;
+mod scale;
 mod scheduler;
 mod serving;
 #[allow(dead_code, reason = "shared with the tests, which use the rest")]
@@ -54,6 +56,9 @@ fn main() {
         ("failover", failover::run),
         ("pages", dashboard::pages),
         ("tail", dashboard::log),
+        ("nomad", peers::nomad),
+        ("slurm", peers::slurm),
+        ("scale", scale::run),
     ];
     let engine =
         tool("docker", &["info", "-f", "Docker {{.ServerVersion}} with {{.Driver}}, cgroup v{{.CgroupVersion}}"]);
@@ -115,7 +120,13 @@ fn timed(berth: &Berth, work: impl FnOnce()) -> (Duration, Duration) {
 }
 
 fn compare(berth: &Berth, work: &str, target: &str, samples: usize, ours: impl Fn(), baseline: impl Fn()) {
-    let pairs: Vec<_> = (0..samples).map(|_| (timed(berth, &ours), timed(berth, &baseline).0)).collect();
+    compare_resting(berth, work, target, samples, [&ours, &baseline, &|| ()]);
+}
+
+/// `rest` follows each turn of the baseline, and is not timed.
+fn compare_resting(berth: &Berth, work: &str, target: &str, samples: usize, [ours, baseline, rest]: [&dyn Fn(); 3]) {
+    let pairs: Vec<_> =
+        (0..samples).map(|_| (timed(berth, ours), timed(berth, baseline).0)).inspect(|_| rest()).collect();
     let theirs = median(pairs.iter().map(|(_, theirs)| *theirs));
     let row = |work: &str, ours: Duration, target: &str| {
         let [ours_ms, theirs_ms] = [ours, theirs].map(|span| span.as_secs_f64() * 1000.0);
@@ -128,13 +139,13 @@ fn compare(berth: &Berth, work: &str, target: &str, samples: usize, ours: impl F
 fn start(berth: &Berth) {
     let (container, bridge) = (["--image", busybox()], bridge(berth));
     let cases: [(&str, &[&str], &str, &str); 4] = [
-        ("One container job; Docker on the same bridge", &container, &bridge, "at most 1.1"),
+        ("One container job; Docker on the same bridge", &container, &bridge, "at most 0.9"),
         ("One container job; Docker on its default bridge", &container, "bridge", ""),
         (
             "One container job; both on the host's network",
             &["--image", busybox(), "--network", "host"],
             "host",
-            "at most 1.1",
+            "at most 0.9",
         ),
         ("One host job; Docker on the host's network", &[], "host", "at most 0.25"),
     ];
@@ -185,6 +196,10 @@ fn output(berth: &Berth) {
         compare(berth, &work, target, 5, || check(berth.command(&arguments), &text, 1), theirs);
         check(berth.command(&["logs", "cat"]), &text, 1);
     }
+    let ours =
+        || check(berth.command(&["run", "--image", busybox(), &mount, "--no-tty", "cat", "/data/lines"]), &text, 1);
+    let bare = || check(docker_run(&bridge, &["--log-driver=none", &mount, busybox(), "cat", "/data/lines"]), &text, 1);
+    compare(berth, "`cat` of 100 MB with `tty: false`; Docker with no log driver", "at most 1.5", 9, ours, bare);
 }
 
 fn mib(pid: i32, key: &str) -> f64 {

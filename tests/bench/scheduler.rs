@@ -21,7 +21,7 @@ const MIXES: [(&str, f64, f64); 3] =
     [("default", 93.08, 95.39), ("gpuspec33", 93.09, 94.55), ("multigpu50", 95.74, 97.18)];
 const EXITS: usize = 20_000;
 
-fn trace(mix: &str) -> Option<(Vec<Host>, Vec<Job>)> {
+pub fn trace(mix: &str) -> Option<(Vec<Host>, Vec<Job>)> {
     let Some(folder) = std::env::var_os("BERTH_TRACES").map(PathBuf::from) else {
         println!("| SKIPPED `{mix}`: set BERTH_TRACES | | | | |");
         return None;

@@ -207,21 +207,8 @@ impl Berth {
         self.home_file("api.address").parse::<std::net::SocketAddr>().unwrap().port()
     }
 
-    /// The status is 0 if no answer came.
     pub fn http(&self, method: &str, path: &str, token: &str, body: impl AsRef<[u8]>) -> (u16, Vec<u8>) {
-        let body = body.as_ref();
-        let exchange = || {
-            let mut socket = TcpStream::connect(self.home_file("api.address")).ok()?;
-            socket.set_read_timeout(Some(process::PATIENCE)).ok()?;
-            let head =
-                format!("{method} {path} HTTP/1.0\r\nAuthorization: Bearer {token}\r\nContent-Length: {}", body.len());
-            socket.write_all(&[head.as_bytes(), b"\r\n\r\n", body].concat()).ok()?;
-            let mut answer = Vec::new();
-            socket.read_to_end(&mut answer).ok()?;
-            let start = answer.windows(4).position(|window| window == b"\r\n\r\n")? + 4;
-            Some((str::from_utf8(answer.get(9..12)?).ok()?.parse().ok()?, answer.split_off(start)))
-        };
-        exchange().unwrap_or_default()
+        http(&self.home_file("api.address"), method, path, token, body.as_ref())
     }
 
     pub fn token(&self) -> String {
@@ -317,6 +304,22 @@ impl Drop for Berth {
         self.end_everything();
         self.run(&["server", "stop"]);
     }
+}
+
+/// The status is 0 if no answer came.
+pub fn http(address: &str, method: &str, path: &str, token: &str, body: &[u8]) -> (u16, Vec<u8>) {
+    let exchange = || {
+        let mut socket = TcpStream::connect(address).ok()?;
+        socket.set_read_timeout(Some(process::PATIENCE)).ok()?;
+        let head =
+            format!("{method} {path} HTTP/1.0\r\nAuthorization: Bearer {token}\r\nContent-Length: {}", body.len());
+        socket.write_all(&[head.as_bytes(), b"\r\n\r\n", body].concat()).ok()?;
+        let mut answer = Vec::new();
+        socket.read_to_end(&mut answer).ok()?;
+        let start = answer.windows(4).position(|window| window == b"\r\n\r\n")? + 4;
+        Some((str::from_utf8(answer.get(9..12)?).ok()?.parse().ok()?, answer.split_off(start)))
+    };
+    exchange().unwrap_or_default()
 }
 
 pub fn is_empty(folder: &Path) -> bool {

@@ -2,9 +2,12 @@
 //!
 //! A job ends at once with the code in its variable `EXIT`, or 0. With `HOLD` it runs until it is stopped.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
-use berth_link::{Event, Link};
+use berth_link::{Backoff, Event, HANDSHAKE_LIMIT, Link};
 use berth_protocol::{
     attempt::{Goal, Observation, Outcome, Progress, Reason},
     host::{Docker, Gpu, Inventory},
@@ -36,7 +39,7 @@ fn inventory(name: &str) -> Inventory {
         hostname: name.into(),
         version: berth_protocol::VERSION.into(),
         arch: Some(Arch::X86),
-        cpus: 96,
+        cpus: 128,
         memory_mib: 1 << 20,
         gpus: (0..8).map(gpu).collect(),
         docker: Docker::Ready { version: "simulated".into() },
@@ -78,33 +81,50 @@ fn answer(held: &mut BTreeMap<AttemptId, Observation>, message: Down) -> Option<
     Some(Up::Observed { observation: observation.clone() })
 }
 
-async fn host(socket: TcpStream, token: JoinToken, name: String) {
-    let carrier = berth_link::tls::connect(socket, "localhost", token.trust).await.unwrap();
-    let introduction = Introduction { credential: new_secret(), token: Some(token.secret), name: name.clone() };
-    let (mut link, inventory) = (Link::<Down, Up>::apply(carrier, introduction).await.unwrap(), inventory(&name));
-    let (sender, mut held) = (link.sender(), BTreeMap::new());
+/// Until the link ends.
+async fn serve(mut link: Link<Down, Up>, inventory: &Inventory, held: &mut BTreeMap<AttemptId, Observation>) {
     let gpus = inventory.gpus.iter().map(|gpu| GpuSample {
         uuid: gpu.uuid.clone(),
         utilization: Some(90.0),
         ..GpuSample::default()
     });
-    let (samples, meter) =
+    let (samples, sender) =
         (Up::Metrics { samples: HostSamples { gpus: gpus.collect(), ..HostSamples::default() } }, link.sender());
-    sender.send(&Up::Report { inventory, attempts: Vec::new() });
+    sender.send(&Up::Report { inventory: inventory.clone(), attempts: held.values().cloned().collect() });
     let measure = async {
         loop {
-            meter.send(&samples);
+            sender.send(&samples);
             tokio::time::sleep(SAMPLE_EVERY).await;
         }
     };
     let obey = async {
         while let Ok(event) = link.next().await {
             if let Event::Message(message) = event {
-                answer(&mut held, message).inspect(|reply| sender.send(reply));
+                answer(held, message).inspect(|reply| sender.send(reply));
             }
         }
     };
     tokio::select! { () = measure => {}, () = obey => {} }
+}
+
+/// It links again with a shim's own pauses.
+async fn host(port: u16, token: JoinToken, inventory: Inventory) {
+    let mut introduction =
+        Introduction { credential: new_secret(), token: Some(token.secret), name: inventory.hostname.clone() };
+    let (mut held, mut backoff) = (BTreeMap::new(), Backoff::of_a_network());
+    loop {
+        let (since, introduced) = (Instant::now(), introduction.clone());
+        let dial = async {
+            let socket = TcpStream::connect(("127.0.0.1", port)).await.ok()?;
+            socket.set_nodelay(true).ok()?;
+            Link::apply(berth_link::tls::connect(socket, "localhost", token.trust).await.ok()?, introduced).await.ok()
+        };
+        if let Ok(Some(link)) = tokio::time::timeout(HANDSHAKE_LIMIT, dial).await {
+            introduction.token = None;
+            serve(link, &inventory, &mut held).await;
+        }
+        tokio::time::sleep(backoff.next(since.elapsed())).await;
+    }
 }
 
 impl Phantoms {
@@ -112,21 +132,27 @@ impl Phantoms {
     pub fn join(berth: &Berth, fleet: &str, count: usize) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let token = berth.ok(&["fleet", "token", fleet]);
-        let address = berth.json(&["server", "status"])["join_url"].as_str().unwrap().replace("https://", "");
-        let ready = || berth.cluster("census", &berth.token())["ready_hosts"].as_u64().unwrap();
-        let mut expected = ready();
+        let port = berth.json(&["server", "status"])["join_url"]
+            .as_str()
+            .unwrap()
+            .rsplit(':')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
+        let mut expected = ready_hosts(berth);
         // The coordinator limits how many may be joining at once.
-        for batch in (0..count).collect::<Vec<_>>().chunks(32) {
+        for batch in (0..count).collect::<Vec<_>>().chunks(256) {
             for number in batch {
-                let socket = runtime
-                    .block_on(TcpStream::connect(("127.0.0.1", address.rsplit(':').next().unwrap().parse().unwrap())))
-                    .unwrap();
-                socket.set_nodelay(true).unwrap();
-                runtime.spawn(host(socket, token.trim().parse().unwrap(), format!("{fleet}-{number}")));
+                runtime.spawn(host(port, token.trim().parse().unwrap(), inventory(&format!("{fleet}-{number}"))));
             }
             expected += batch.len() as u64;
-            until("the simulated hosts are ready", || ready() == expected);
+            until("the simulated hosts are ready", || ready_hosts(berth) == expected);
         }
         Self(runtime)
     }
+}
+
+pub fn ready_hosts(berth: &Berth) -> u64 {
+    berth.cluster("census", &berth.token())["ready_hosts"].as_u64().unwrap()
 }

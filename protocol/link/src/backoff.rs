@@ -13,6 +13,11 @@ impl Backoff {
         Self { first, longest, ceiling: first }
     }
 
+    /// For a host that dials its coordinator over a network.
+    pub fn of_a_network() -> Self {
+        Self::new(Duration::from_millis(100), Duration::from_secs(5))
+    }
+
     /// From a half to the whole of a ceiling that doubles. A link that `lasted` a while starts it afresh.
     pub fn next(&mut self, lasted: Duration) -> Duration {
         let ceiling = if lasted > self.longest { self.first } else { self.ceiling };
