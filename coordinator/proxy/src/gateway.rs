@@ -19,12 +19,7 @@ use berth_protocol::{
     serving::{GatewayOrder, MODELS_NAME},
 };
 use hyper::{Request, Response, body::Incoming};
-use tokio::{
-    net::{TcpListener, TcpSocket},
-    runtime::Handle,
-    sync::watch,
-    task::JoinSet,
-};
+use tokio::{net::TcpListener, runtime::Handle, sync::watch, task::JoinSet};
 
 use self::certificates::Certificates;
 pub use self::certificates::check as check_certificate;
@@ -36,7 +31,6 @@ use crate::{
 };
 
 const MAX_THREADS: usize = 8;
-const BACKLOG: u32 = 8192;
 const BIND_RETRY: Duration = Duration::from_secs(2);
 /// On each of its two ports.
 const MAX_CONNECTIONS: u32 = 32_768;
@@ -89,12 +83,7 @@ async fn follow(GatewayHost { folder, mut duties, report, backend }: GatewayHost
 }
 
 fn bind(address: Option<IpAddr>, port: u16) -> Result<TcpListener, String> {
-    let on = |address: IpAddr| {
-        let socket = if address.is_ipv6() { TcpSocket::new_v6() } else { TcpSocket::new_v4() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind((address, port).into())?;
-        socket.listen(BACKLOG)
-    };
+    let on = |address: IpAddr| berth_link::listen((address, port).into());
     // On Linux the first takes IPv4 too.
     let bound: io::Result<_> =
         address.map_or_else(|| on(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| on(Ipv4Addr::UNSPECIFIED.into())), on);

@@ -20,8 +20,9 @@ pub struct Certificate {
 pub fn load(state: &Path, given: Option<Certificate>) -> anyhow::Result<(TlsAcceptor, Trust)> {
     let (authorities, own) = (given.is_some(), state.join("tls.pem"));
     if !authorities && matches!(fs::metadata(&own), Err(error) if error.kind() == io::ErrorKind::NotFound) {
-        let made = rcgen::generate_simple_self_signed(["berth".into()])?;
-        let pem = made.cert.pem() + &made.signing_key.serialize_pem();
+        // It signs once for each host after a restart, and the default curve is many times slower.
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+        let pem = rcgen::CertificateParams::new(["berth".into()])?.self_signed(&key)?.pem() + &key.serialize_pem();
         write_private_file(&own, pem.as_bytes()).with_context(|| format!("cannot write {}", own.display()))?;
     }
     let Certificate { chain, key } = given.unwrap_or(Certificate { chain: own.clone(), key: own });

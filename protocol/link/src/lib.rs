@@ -28,6 +28,7 @@ use futures_util::{SinkExt, StreamExt};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpSocket},
     sync::mpsc,
     task::JoinHandle,
 };
@@ -52,6 +53,7 @@ pub const HEARTBEAT: Duration = Duration::from_secs(5);
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(20);
 pub const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
+const BACKLOG: u32 = 16_384;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -100,6 +102,14 @@ pub struct Link<In, Out> {
 pub struct Sender<Out> {
     shared: Arc<Shared>,
     messages: PhantomData<fn(Out)>,
+}
+
+/// With room for a whole fleet to call at once. Past the usual 128, callers wait out TCP's retransmissions.
+pub fn listen(address: std::net::SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv6() { TcpSocket::new_v6() } else { TcpSocket::new_v4() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
 }
 
 fn config() -> Option<WebSocketConfig> {

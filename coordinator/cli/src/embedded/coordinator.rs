@@ -77,8 +77,8 @@ async fn start(
     })?;
     // Each attached command and each log takes descriptors.
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
-    let api = listen(home, "api", address.unwrap_or(settings.address), port.or(settings.port)).await?;
-    let joins = listen(home, "join", settings.join_address, settings.join_port).await?;
+    let api = listen(home, "api", address.unwrap_or(settings.address), port.or(settings.port))?;
+    let joins = listen(home, "join", settings.join_address, settings.join_port)?;
     let own_url = match joins.local_addr()? {
         any if any.ip().is_unspecified() => {
             format!("https://{}:{}", nix::unistd::gethostname().unwrap_or_default().display(), any.port())
@@ -125,12 +125,12 @@ async fn start(
 }
 
 /// A port that was chosen is never swapped for another, since scripts may have its URL.
-async fn listen(home: &Home, name: &str, address: IpAddr, chosen: Option<u16>) -> Result<TcpListener> {
+fn listen(home: &Home, name: &str, address: IpAddr, chosen: Option<u16>) -> Result<TcpListener> {
     let chosen = chosen.or(home.address(name).map(|last| last.port()));
     let mut tries = 0;
     loop {
         let port = chosen.unwrap_or_else(|| fastrand::u16(FREE_PORTS));
-        let cause = match TcpListener::bind((address, port)).await {
+        let cause = match berth_link::listen((address, port).into()) {
             Ok(listener) => return home.keep_address(name, SocketAddr::new(address, port)).map(|()| listener),
             Err(_) if chosen.is_none() && tries < 100 => None,
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => Some("it is in use by another program".into()),
