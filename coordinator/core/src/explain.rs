@@ -337,17 +337,29 @@ impl Cluster {
         let mut verdicts = Vec::new();
         for (_, kind) in self.index.kinds() {
             let mut groups = BTreeMap::<_, Vec<&Host>>::new();
-            for host in
-                kind.hosts().map(|id| &self.hosts[&id]).filter(|host| self.is_shared_with(&host.record.fleet, project))
-            {
-                let obstacles = demand.needs().map(|need| Some((self.obstacle(need, host)?, need)));
-                obstacles
-                    .collect::<Option<Vec<_>>>()
+            let mut hosts = kind.hosts().map(|id| &self.hosts[&id]).peekable();
+            // A kind is of one fleet.
+            if !hosts.peek().is_some_and(|host| self.is_shared_with(&host.record.fleet, project)) {
+                continue;
+            }
+            let judge = |host| {
+                demand
+                    .needs()
+                    .map(|need| Some((self.obstacle(need, host)?, need)))
+                    .collect::<Option<Vec<_>>>()?
                     .into_iter()
-                    .flatten()
                     .max()
-                    .into_iter()
-                    .for_each(|why| groups.entry(why).or_default().push(host));
+            };
+            // Those with the same room come together, and fare alike unless one is held or is the run's home.
+            let mut last = None;
+            for host in hosts {
+                let is_ordinary =
+                    !self.holds.contains_key(&host.record.id) && demand.needs().all(|need| need.home().is_none());
+                let why = last
+                    .filter(|(room, _)| is_ordinary && *room == &host.free)
+                    .map_or_else(|| judge(host), |(_, why)| why);
+                last = is_ordinary.then_some((&host.free, why));
+                why.into_iter().for_each(|why| groups.entry(why).or_default().push(host));
             }
             verdicts.extend(groups.into_iter().map(|(why, hosts)| {
                 let hold = self.holds.get(&hosts[0].record.id);
