@@ -37,7 +37,8 @@ const PAGES: [&str; 18] = [
 /// Every GPU is held, as many runs wait as there are hosts, and the rest have ended.
 fn cluster(runs: usize, hosts: usize) -> (Berth, Phantoms) {
     let berth = Berth::with_settings("{local_host: false, max_requests_per_second: 100000}");
-    let (phantoms, tokens) = (Phantoms::join(&berth, "rack", hosts), [berth.token(), berth.token_for("ann", &[])]);
+    let (phantoms, tokens) =
+        (Phantoms::join(&berth, "rack", hosts), [berth.token(), berth.token_for("ann", &["--role", "user"])]);
     let submit = |name: &str, count: usize, gpus: u32, variable: &str| {
         let lane = |first| {
             for number in (first..count).step_by(SUBMITTERS) {

@@ -19,6 +19,8 @@ use crate::{
     },
 };
 
+/// Nomad asks a registry for an image whose tag is `latest`, even if it is there.
+const NOMADS_IMAGE: &str = "berth-test-busybox:local";
 const ITEMS: usize = 2000;
 /// Slurm would need a quarter of an hour for all of them.
 const SLURM_WINDOW: Duration = Duration::from_secs(60);
@@ -63,7 +65,7 @@ fn nomad_settings(folder: &Path, [http, rpc, serf]: [u16; 3]) -> String {
         "disable_update_check": true, "log_level": "WARN",
         "consul": {"auto_advertise": false, "server_auto_join": false, "client_auto_join": false},
         "client": {"network_interface": "lo", "options": options},
-        "plugin": [{"docker": [{"config": [{"infra_image": busybox(), "gc": [{"image": false}]}]}]}],
+        "plugin": [{"docker": [{"config": [{"infra_image": NOMADS_IMAGE, "gc": [{"image": false}]}]}]}],
     })
     .to_string()
 }
@@ -75,6 +77,7 @@ pub fn nomad(berth: &Berth) {
     }
     let (ports, settings) = ([(); 3].map(|()| free_port()), berth.out.join("nomad.json"));
     fs::write(&settings, nomad_settings(&berth.out.join("nomad"), ports)).unwrap();
+    tool("docker", &["tag", busybox(), NOMADS_IMAGE]);
     let _agent = Daemon::start(&["nomad", "agent", "-dev", "-config", settings.to_str().unwrap()], &[]);
     let call = |method, path: &str, body: &str| {
         let (status, answer) =
@@ -85,7 +88,7 @@ pub fn nomad(berth: &Berth) {
     let run = |network: &str| {
         let (id, never) =
             (format!("job-{}", fastrand::u64(..)), json!({"Attempts": 0, "Unlimited": false, "Mode": "fail"}));
-        let config = json!({"image": busybox(), "command": "echo", "args": ["hi"], "network_mode": network});
+        let config = json!({"image": NOMADS_IMAGE, "command": "echo", "args": ["hi"], "network_mode": network});
         let task = json!({"Name": "task", "Driver": "docker", "Config": config, "Resources": {"CPU": 20, "MemoryMB": 32}, "LogConfig": {"MaxFiles": 1}});
         let group = json!({"Name": "group", "RestartPolicy": never, "ReschedulePolicy": never, "Tasks": [task], "EphemeralDisk": {"SizeMB": 20}});
         call("POST", "/v1/jobs", &json!({"Job": {"ID": id, "Type": "batch", "TaskGroups": [group]}}).to_string());
@@ -93,7 +96,7 @@ pub fn nomad(berth: &Berth) {
         until("its job has ended", || {
             let seen = &call("GET", &format!("/v1/job/{id}/allocations?index={index}&wait=5s"), "")[0];
             index = seen["ModifyIndex"].as_u64().unwrap_or(index);
-            assert_ne!(seen["ClientStatus"], "failed", "{seen}");
+            assert_ne!(seen["ClientStatus"], "failed", "{}", seen["TaskStates"]["task"]["Events"]);
             seen["ClientStatus"] == "complete"
         });
     };

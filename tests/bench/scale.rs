@@ -137,6 +137,7 @@ fn million(berth: &Berth, idle: Duration) {
     berth.ok(&["server", "stop"]);
     let script = "import sqlite3, sys
 store = sqlite3.connect(sys.argv[1])
+store.executescript('PRAGMA cache_size = -4000000; PRAGMA synchronous = OFF')
 same = ', '.join(row[1] for row in store.execute('PRAGMA table_info(runs)') if row[1] not in ('sequence', 'id'))
 while (count := store.execute('SELECT count(*) FROM runs WHERE finished').fetchone()[0]) < 1e6:
     store.execute(f'INSERT INTO runs (id, {same}) SELECT lower(hex(randomblob(16))), {same} FROM runs WHERE finished LIMIT {10**6 - count}')

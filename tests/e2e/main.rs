@@ -39,6 +39,7 @@ mod events;
 mod failover;
 mod files;
 mod fleets;
+mod formats;
 mod gangs;
 mod gateways;
 mod gpus;
