@@ -9,9 +9,10 @@ use berth_protocol::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cluster::{Cluster, Refusal},
+    cluster::Cluster,
     fleets::refuse,
     host::{Contact, Host, HostRecord},
+    refusals::Refusal,
 };
 
 const MAX_TOKENS: usize = 1000;

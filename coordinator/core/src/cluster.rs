@@ -8,32 +8,30 @@ use std::{
 };
 
 use berth_protocol::{
-    api::{LOCAL_FLEET, Status},
+    api::Status,
     attempt::{Outcome, Reason},
-    event::Entry,
-    id::{AttemptId, HostId, JobId, RunId, VolumeId},
+    id::{AttemptId, HostId, RunId, VolumeId},
     items::Items,
-    message::Down,
     policy::Policy,
-    spec::{RunSpec, Runtime},
+    spec::Runtime,
     time::Timestamp,
     units::show_duration,
 };
 
 use crate::{
-    accounts::{Accounts, Ledger, Owner, Quota},
-    demand::Demand,
+    accounts::Accounts,
+    changes::{Changes, Snapshot},
     fleets::Fleet,
     gateways::Gateway,
     holds::{Holders, Holds, Pledges},
     host::{Contact, Host, HostRecord},
     index::Index,
-    people::{People, Project, User},
+    people::People,
     placement::Placement,
-    queue::{Queue, Request},
+    queue::Queue,
     recollection::Recollection,
-    rent::{Mark, Market, Purse},
-    run::{Attempt, Ending, Job, Placed, Run, State, Stop},
+    rent::Market,
+    run::{Attempt, Ending, Placed, Run, State, Stop},
     tending::Watch,
     volumes::Volume,
 };
@@ -50,120 +48,6 @@ pub struct Settings {
     pub max_unfinished_runs: usize,
     /// How long a rented machine that does not answer is kept for a result that it may not have sent.
     pub keep_unsent: Duration,
-}
-
-pub struct NewRun {
-    pub id: RunId,
-    pub project: String,
-    pub user: String,
-    /// Already validated.
-    pub spec: Arc<RunSpec>,
-    pub sealed_secrets: Option<String>,
-    /// The runs of its `after`, as they were stored.
-    pub after: Vec<(RunId, String, Status)>,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Refusal {
-    NameTaken { name: String },
-    QueueFull { limit: usize },
-    NeverFits { message: String, hint: String },
-    Volume { message: String, hint: String },
-    Fleet { message: String, hint: String },
-    Missing { message: String, hint: String },
-    OverQuota { message: String, hint: String },
-    Service { message: String, hint: String },
-    Account { message: String, hint: String },
-    Forbidden { message: String, hint: String },
-}
-
-impl std::fmt::Display for Refusal {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::NameTaken { name } => write!(f, "a run named {name} has not finished"),
-            Self::QueueFull { limit } => write!(f, "{limit} runs are unfinished, which is the limit"),
-            Self::NeverFits { message, .. }
-            | Self::Volume { message, .. }
-            | Self::Fleet { message, .. }
-            | Self::Missing { message, .. }
-            | Self::OverQuota { message, .. }
-            | Self::Account { message, .. }
-            | Self::Forbidden { message, .. }
-            | Self::Service { message, .. } => f.write_str(message),
-        }
-    }
-}
-
-/// What must be committed, and then sent.
-#[derive(Debug, Default)]
-pub struct Changes {
-    pub runs: Vec<Run>,
-    /// For each of `runs`, how much of its history is new.
-    pub(crate) fresh_history: Vec<usize>,
-    /// The events that are in no run's history.
-    pub(crate) deeds: Vec<Entry>,
-    /// Those of `runs` whose spec is not stored yet.
-    pub submitted: BTreeSet<RunId>,
-    /// Those whose spec has changed.
-    pub respecified: BTreeSet<RunId>,
-    pub has_new_routes: bool,
-    /// There may be something new to ask of a provider.
-    pub has_errands: bool,
-    pub hosts: Vec<HostRecord>,
-    /// Rented ones, of which nothing is kept.
-    pub gone_hosts: Vec<HostId>,
-    pub mark: Option<Mark>,
-    /// In these eight, `None` is for one that is gone.
-    pub purses: BTreeMap<String, Option<Purse>>,
-    pub users: BTreeMap<String, Option<User>>,
-    pub projects: BTreeMap<String, Option<Project>>,
-    pub policies: BTreeMap<String, Option<Policy>>,
-    pub recollections: BTreeMap<RunId, Option<Recollection>>,
-    pub fleets: BTreeMap<String, Option<Fleet>>,
-    pub volumes: BTreeMap<VolumeId, Option<Volume>>,
-    pub gateways: BTreeMap<String, Option<Gateway>>,
-    pub ledgers: BTreeMap<String, Ledger>,
-    pub quotas: Vec<Quota>,
-    pub messages: Vec<(HostId, Down)>,
-}
-
-impl Changes {
-    pub fn has_nothing_to_store(&self) -> bool {
-        self.runs.is_empty()
-            && self.hosts.is_empty()
-            && self.gone_hosts.is_empty()
-            && self.mark.is_none()
-            && self.purses.is_empty()
-            && self.fleets.is_empty()
-            && self.volumes.is_empty()
-            && self.quotas.is_empty()
-            && self.gateways.is_empty()
-            && self.users.is_empty()
-            && self.projects.is_empty()
-            && self.policies.is_empty()
-            && self.deeds.is_empty()
-            && self.recollections.is_empty()
-    }
-}
-
-/// What a store holds that the core needs.
-#[derive(Default)]
-pub struct Snapshot {
-    pub last_sequence: i64,
-    pub mark: Mark,
-    pub purses: Vec<Purse>,
-    pub users: Vec<User>,
-    pub projects: Vec<Project>,
-    pub policies: Vec<Policy>,
-    pub recollections: Vec<Recollection>,
-    pub fleets: Vec<Fleet>,
-    pub hosts: Vec<HostRecord>,
-    pub volumes: Vec<Volume>,
-    pub gateways: Vec<Gateway>,
-    pub ledgers: Vec<Ledger>,
-    pub quotas: Vec<Quota>,
-    /// The unfinished ones.
-    pub runs: Vec<Run>,
 }
 
 pub struct Cluster {
@@ -315,120 +199,6 @@ impl Cluster {
 
     pub fn runs(&self) -> impl Iterator<Item = &Run> {
         self.runs.values()
-    }
-
-    /// The coordinator's own machine, if a host job was submitted from there.
-    pub(crate) fn callers_host(&self, spec: &RunSpec) -> Option<&Host> {
-        let caller = spec.caller.as_ref()?;
-        self.local_host().filter(|host| caller.host.as_ref().is_none_or(|name| *name == host.record.inventory.hostname))
-    }
-
-    /// The host on which a host job can run in its caller's folder.
-    pub(crate) fn home_for(&self, owner: &Owner, spec: &RunSpec) -> Option<HostId> {
-        let demand = || Demand::of(spec, &[None], false, self.barred(&owner.project, &owner.user, spec));
-        let fits = |host: &&Host| demand().choices.iter().flatten().any(|need| need.fit_ever(host).is_ok());
-        self.callers_host(spec).filter(|_| spec.node_count() == 1).filter(fits).map(|host| host.record.id)
-    }
-
-    /// Its jobs, still without ids, if the hosts could ever take them.
-    pub(crate) fn jobs_for(&self, owner: Owner, spec: &RunSpec) -> Result<(Vec<Job>, Request), Refusal> {
-        spec.fleets.iter().filter(|name| *name != LOCAL_FLEET).try_for_each(|name| self.fleet(name).map(drop))?;
-        let in_place = self.home_for(&owner, spec).filter(|_| spec.uploads.is_empty());
-        let job = |(volumes, home): (_, Option<_>)| Job {
-            id: JobId(0),
-            volumes,
-            home: home.or(in_place),
-            attempts: Vec::new(),
-        };
-        let jobs: Vec<_> = self.find_volumes(&owner.project, spec)?.into_iter().map(job).collect();
-        let barred = self.barred(&owner.project, &owner.user, spec);
-        let request = Request::of(owner, spec, &jobs, barred.clone());
-        self.check_rentable(spec, &request.demand)?;
-        let fits = self.check_ever_fits(spec, &request.demand);
-        let has_a_fleet = || self.fleet_names().any(|fleet| request.demand.choices[0][0].may_use(fleet));
-        if let Some(message) =
-            self.cap_in_the_way(&request.owner.project, &request.demand).filter(|_| fits.is_err() || !has_a_fleet())
-        {
-            let hint = "an admin raises it in the fleet's file, or with `berth project set --max-cost`".into();
-            return Err(Refusal::OverQuota { message, hint });
-        }
-        if !barred.is_empty() {
-            self.check_policy(&request.owner, spec, &jobs, &barred, fits.is_ok())?;
-        }
-        fits?;
-        self.check_quota(&request).map(|()| (jobs, request))
-    }
-
-    /// The caller has made sure that no finished run has this id.
-    pub fn submit(&mut self, new: NewRun, now: Timestamp) -> Result<(), Refusal> {
-        let NewRun { id, project, user, spec, sealed_secrets, after } = new;
-        if self.runs.contains_key(&id) {
-            return Ok(());
-        }
-        if self.names.len() >= self.settings.max_unfinished_runs {
-            return Err(Refusal::QueueFull { limit: self.settings.max_unfinished_runs });
-        }
-        self.index.refresh(&mut self.hosts);
-        let owner = Owner { project: project.as_str().into(), user: user.as_str().into() };
-        self.check_service(&owner, &spec)?;
-        let first_replica = spec.first_replica();
-        let (mut jobs, request) = self.jobs_for(owner, first_replica.as_ref().unwrap_or(&spec))?;
-        jobs.iter_mut().for_each(|job| job.id = JobId(self.random.u128(..)));
-        let is_taken = |name: &String| self.names.contains_key(&(project.clone(), name.clone()));
-        let mut sequence = self.last_sequence + 1;
-        while spec.name.is_none() && is_taken(&format!("run-{sequence}")) {
-            sequence += 1;
-        }
-        let name = spec.name.clone().unwrap_or_else(|| format!("run-{sequence}"));
-        if is_taken(&name) {
-            return Err(Refusal::NameTaken { name });
-        }
-        let mut run = Run {
-            id,
-            sequence,
-            age: sequence,
-            parent: None,
-            family: None,
-            serving: None,
-            name,
-            project,
-            user,
-            kind: spec.kind,
-            priority: spec.priority,
-            resources: spec.resources_of(0, 0).clone(),
-            sealed_secrets,
-
-            submitted_at: now,
-            state: State::Waiting { after: after.iter().map(|(id, name, _)| (*id, name.clone())).collect() },
-            jobs,
-            decisive_ranks: Vec::new(),
-            warnings: spec.warnings(),
-            history: Vec::new(),
-            fresh_history: 0,
-            meter: Default::default(),
-            barred: Arc::default(),
-            spec,
-        };
-        if after.is_empty() {
-            run.begin(now);
-        }
-        for (id, name, stored) in after {
-            let status = self.runs.get(&id).map_or(stored, Run::status);
-            status.is_finished().then(|| run.hear_of(id, &name, status, now));
-        }
-        request.demand.needs().for_each(|need| self.index.mix.note(need));
-        self.last_sequence = sequence;
-        self.admit_run(run, now);
-        self.tend(id, now);
-        Ok(())
-    }
-
-    pub(crate) fn admit_run(&mut self, mut run: Run, now: Timestamp) {
-        run.note(now);
-        self.changed.insert(run.id);
-        self.changes.submitted.insert(run.id);
-        self.note_service_news(&run);
-        self.insert(run);
     }
 
     /// Does nothing to a run that has finished. An abort can follow a stop. `items` are those of an array.

@@ -8,10 +8,7 @@ use berth_protocol::{
     time::Timestamp,
 };
 
-use crate::{
-    cluster::{Changes, Cluster},
-    run::Run,
-};
+use crate::{changes::Changes, cluster::Cluster, run::Run};
 
 impl Changes {
     /// In the order of their times. Those of runs are made only here, which keeps that work out of scheduling.

@@ -3,23 +3,21 @@
 use std::collections::BTreeMap;
 
 use berth_protocol::{
-    api::{Explanation, HostVerdict, Plan, Status},
+    api::{Explanation, HostVerdict, Status},
     attempt::Reason,
     host::{Docker, Inventory},
     id::RunId,
     offer::{Offer, show_dollars},
-    spec::RunSpec,
     time::Timestamp,
     units::{show_count, show_cpus, show_mib},
 };
 
 use crate::{
     accounts::Owner,
-    cluster::{Cluster, Refusal},
+    cluster::Cluster,
     demand::{Demand, Lack, Need, Obstacle},
     gpu::sold_mib,
     host::Host,
-    placement::Applicant,
     queue::{Request, Ticket, Wait},
     run::{Run, State, show_names},
 };
@@ -27,9 +25,8 @@ use crate::{
 /// When a line's reason changes, only so many of its runs are told: each costs a write.
 const MAX_TOLD: usize = 32;
 const MAX_VERDICTS: usize = 50;
-const MAX_PLANNED_OFFERS: usize = 100;
 
-fn show_order(offers: &[Offer]) -> String {
+pub(crate) fn show_order(offers: &[Offer]) -> String {
     let price = show_dollars(offers.iter().map(|offer| f64::from(offer.price)).sum());
     match offers {
         [] => "starts on a machine that is rented already".into(),
@@ -189,7 +186,7 @@ impl Cluster {
         fits.err().or(self.holds.get(&host.record.id).filter(|hold| !hold.needs.contains(need)).map(|_| Obstacle::Held))
     }
 
-    fn show_wait(&self, request: &Request, cause: Wait) -> String {
+    pub(crate) fn show_wait(&self, request: &Request, cause: Wait) -> String {
         match cause {
             Wait::Room if !self.owing.is_empty() => {
                 "waiting for hosts to report after a restore, as `berth fleet` shows".into()
@@ -376,69 +373,5 @@ impl Cluster {
         }
         verdicts.sort_by_key(|(nearness, _)| *nearness);
         verdicts.into_iter().take(MAX_VERDICTS).map(|(_, verdict)| verdict).collect()
-    }
-
-    pub fn plan(&self, project: &str, user: &str, spec: RunSpec, now: Timestamp) -> Result<Plan, Refusal> {
-        let (owner, first_replica) = (Owner { project: project.into(), user: user.into() }, spec.first_replica());
-        self.check_service(&owner, &spec)?;
-        let (jobs, request) = self.jobs_for(owner, first_replica.as_ref().unwrap_or(&spec))?;
-        let (ticket, budget) =
-            (Ticket::new(spec.priority, self.last_sequence + 1, RunId(0)), self.budget(RunId(0), &request, now));
-        let applicant = Applicant {
-            request: &request,
-            image: spec.image.as_deref(),
-            budget: if spec.preemptible { u64::MAX } else { budget },
-            now,
-        };
-        let seats = request.demand.choices.iter().enumerate().find_map(|(choice, ranks)| {
-            let fitting = if let [need] = &ranks[..] { self.index.scan(need, &self.hosts) } else { Vec::new() };
-            self.seat(&applicant, choice, fitting.into_iter().find(|host| !self.holds.contains_key(host)))
-        });
-        let is_over = request.demand.choices.iter().all(|ranks| Demand::gpu_millis(ranks) > applicant.budget);
-        let quote = match seats {
-            None if !is_over => self.quote(first_replica.as_ref().unwrap_or(&spec), &jobs, &request.demand, now),
-            _ => Err(None),
-        };
-        let (host, allocation, message) = match seats {
-            _ if !spec.after.is_empty() => {
-                (None, None, format!("waits for {} to succeed", show_names(spec.after.iter().map(String::as_str))))
-            }
-            _ if !spec.schedule.is_empty() => (None, None, format!("runs at {}, in UTC", spec.schedule.join(" and "))),
-            Some(ranks) => {
-                let (first, names) =
-                    (&self.hosts[&ranks[0].host], ranks.iter().map(|rank| self.hosts[&rank.host].record.name.as_str()));
-                (
-                    Some(first.record.name.clone()),
-                    Some(first.allocation_of(&ranks[0].grant)),
-                    format!("starts now on {}", show_names(names)),
-                )
-            }
-            None if let Ok(ways) = &quote => (None, None, show_order(&ways[0])),
-            None => {
-                let lack = quote.clone().err().flatten().filter(|_| !self.could_be_placed(&request.demand));
-                let cause = || self.show_wait(&request, if is_over { Wait::Quota } else { Wait::Room });
-                let cause = lack.map_or_else(cause, |lack| format!("waiting for {lack}"));
-                (None, None, format!("queued at position {}, {cause}", self.position(ticket, &request.owner, now)))
-            }
-        };
-        let namesake = spec.name.clone().and_then(|name| self.names.get(&(project.into(), name)));
-        let existing = namesake
-            .and_then(|id| self.run(*id))
-            .map(|run| berth_protocol::api::RunView { spec: Some(run.spec.clone()), ..run.view() });
-        Ok(Plan {
-            is_at_home: self.home_for(&request.owner, &spec).is_some(),
-            offers: quote
-                .into_iter()
-                .flatten()
-                .filter_map(|way| way.into_iter().next())
-                .take(MAX_PLANNED_OFFERS)
-                .collect(),
-            warnings: spec.warnings(),
-            spec,
-            host,
-            allocation,
-            message,
-            existing,
-        })
     }
 }

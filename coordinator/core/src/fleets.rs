@@ -14,8 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     admission::Token,
-    cluster::{Cluster, Refusal},
+    cluster::Cluster,
     host::{Contact, Host, HostRecord},
+    refusals::Refusal,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

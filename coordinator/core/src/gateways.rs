@@ -11,8 +11,9 @@ use berth_protocol::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cluster::{Cluster, Refusal},
+    cluster::Cluster,
     host::Contact,
+    refusals::Refusal,
     run::{Run, show_names},
     service::Serving,
     versions::refuse,

@@ -10,8 +10,9 @@ use berth_protocol::{
 };
 
 use crate::{
-    cluster::{Cluster, Refusal},
+    cluster::Cluster,
     people::{AccessToken, People, Project, User},
+    refusals::Refusal,
 };
 
 const MAX_ACCOUNTS: usize = 10_000;

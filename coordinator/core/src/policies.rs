@@ -13,8 +13,9 @@ use berth_protocol::{
 
 use crate::{
     accounts::Owner,
-    cluster::{Cluster, Refusal},
+    cluster::Cluster,
     demand::Demand,
+    refusals::Refusal,
     run::{Job, Run, State},
 };
 

@@ -11,9 +11,10 @@ use berth_protocol::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cluster::{Cluster, Refusal},
+    cluster::Cluster,
     fleets::refuse,
     host::{Contact, HostRecord},
+    refusals::Refusal,
     run::{Attempt, State},
 };
 

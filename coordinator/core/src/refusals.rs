@@ -5,13 +5,44 @@ use std::collections::BTreeMap;
 use berth_protocol::{host::Inventory, spec::RunSpec, units::show_count};
 
 use crate::{
-    cluster::{Cluster, Refusal},
+    cluster::Cluster,
     demand::{Demand, Lack, Need},
     explain::{docker_trouble, size},
     host::{Host, HostRecord},
     matching,
     queue::Request,
 };
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Refusal {
+    NameTaken { name: String },
+    QueueFull { limit: usize },
+    NeverFits { message: String, hint: String },
+    Volume { message: String, hint: String },
+    Fleet { message: String, hint: String },
+    Missing { message: String, hint: String },
+    OverQuota { message: String, hint: String },
+    Service { message: String, hint: String },
+    Account { message: String, hint: String },
+    Forbidden { message: String, hint: String },
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::NameTaken { name } => write!(f, "a run named {name} has not finished"),
+            Self::QueueFull { limit } => write!(f, "{limit} runs are unfinished, which is the limit"),
+            Self::NeverFits { message, .. }
+            | Self::Volume { message, .. }
+            | Self::Fleet { message, .. }
+            | Self::Missing { message, .. }
+            | Self::OverQuota { message, .. }
+            | Self::Account { message, .. }
+            | Self::Forbidden { message, .. }
+            | Self::Service { message, .. } => f.write_str(message),
+        }
+    }
+}
 
 impl Cluster {
     /// Whether some fleet would hold every rank, with nothing else running.

@@ -6,9 +6,10 @@ use berth_protocol::{
 };
 
 use crate::{
-    cluster::{Cluster, Refusal},
+    cluster::Cluster,
     membership::MAX_TOKENS,
     people::{AccessToken, User},
+    refusals::Refusal,
 };
 
 pub struct Identity {

@@ -12,7 +12,8 @@ use berth_protocol::{
 
 use crate::{
     accounts::Owner,
-    cluster::{Cluster, Refusal},
+    cluster::Cluster,
+    refusals::Refusal,
     rollout::Course,
     run::{Run, State},
     service::{Previous, Serving},

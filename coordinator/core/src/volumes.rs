@@ -11,11 +11,7 @@ use berth_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    cluster::{Cluster, Refusal},
-    rent::Lease,
-    run::Run,
-};
+use crate::{cluster::Cluster, refusals::Refusal, rent::Lease, run::Run};
 
 /// A rank's named volumes, and the host that they tie it to.
 type Mounts = (Vec<VolumeMount>, Option<HostId>);

@@ -16,10 +16,11 @@ use super::{
     shortfall::{Shortfall, container_misfit},
 };
 use crate::{
-    cluster::{Cluster, Refusal},
+    cluster::Cluster,
     demand::{Demand, Need},
     fleets::Fleet,
     host::Host,
+    refusals::Refusal,
     run::Job,
 };
 

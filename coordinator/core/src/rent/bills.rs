@@ -18,9 +18,10 @@ use berth_protocol::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    cluster::{Cluster, Refusal, ended},
+    cluster::{Cluster, ended},
     demand::Demand,
     host::Host,
+    refusals::Refusal,
     run::{Ending, State, Stop},
 };
 

@@ -19,8 +19,9 @@ use super::{
     shortfall::Shortfall,
 };
 use crate::{
-    cluster::{Cluster, Refusal},
+    cluster::Cluster,
     host::Host,
+    refusals::Refusal,
     run::Job,
     volumes::{Volume, refuse},
 };

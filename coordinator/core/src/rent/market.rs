@@ -16,11 +16,7 @@ use berth_protocol::{
 use serde::{Deserialize, Serialize};
 
 use super::{Purse, Rental, choice};
-use crate::{
-    cluster::{Cluster, Refusal},
-    fleets::Fleet,
-    host::Host,
-};
+use crate::{cluster::Cluster, fleets::Fleet, host::Host, refusals::Refusal};
 
 /// So many machines in a row that do not come up speak against the backend, and not against their offers.
 const MAX_STRIKES: u32 = 3;
