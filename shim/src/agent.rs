@@ -31,8 +31,8 @@ pub async fn stay_linked(shim: Arc<Shim>, mut carrier: Carrier) -> anyhow::Error
             Ok(link) => {
                 tracing::info!("linked to the coordinator");
                 tokio::select! {
-                error = serve(&shim, link) => Err(error),
-                newer = newer_link(&mut carrier) => newer,
+                    error = serve(&shim, link) => Err(error),
+                    newer = newer_link(&mut carrier) => newer,
                 }
             }
             Err(error) => Err(error),

@@ -277,41 +277,48 @@ impl Life {
         }
         loop {
             tokio::select! {
-                            is_alive = bell.ring() => {
-                                if !is_alive {
-                                    return;
-                                }
-                                spooled.send_replace(Spooled::Growing);
-                                if !has_started && let Some(since) = self.folder.record().ok().and_then(|record| record.started_at) {
-                                    has_started = true;
-                                    pause::point("running");
-                                    self.shim.board.advance(self.folder.id, Progress::Running { since });
-            self.post.iter_mut().for_each(|post| post.begin_probes(self.is_adopted));
-                                }
-                            }
-                            Ok(()) = self.orders.changed() => {
-                                let orders @ Orders { stop, abort, .. } = *self.orders.borrow_and_update();
-                                let tell = |order: &[u8]| drop(self.folder.file("control").and_then(|mut control| control.write(order)));
-                                if let Some(until) = orders.lease_until(lost_after) {
-                                    tell(&[&[RENEW][..], &until.to_le_bytes()].concat());
-                                }
-                                is_draining = stop && !is_drained;
-            if stop && (abort || is_drained) {
-            let (order, grace) = if abort { (ABORT, Duration::ZERO) } else { (STOP, grace) };
-                                    tell(&[order]);
-                                    kill_at = kill_at.into_iter().chain([Instant::now() + grace + RUNNER_PATIENCE]).min();
-                                }
-                            }
-                            Some(()) = OptionFuture::from(self.post.as_mut().map(Post::drain)), if is_draining => {
-                                (is_draining, is_drained) = (false, true);
-                                self.orders.mark_changed();
-                            }
-                            () = tokio::time::sleep_until(kill_at.unwrap_or_else(Instant::now)), if kill_at.is_some() => {
-                                self.runtime.kill().await;
-                                kill_at = Some(Instant::now() + RUNNER_PATIENCE);
-                            }
-                        }
+                is_alive = bell.ring() => {
+                    if !is_alive {
+                        return;
+                    }
+                    spooled.send_replace(Spooled::Growing);
+                    has_started = has_started || self.note_start();
+                }
+                Ok(()) = self.orders.changed() => {
+                    let orders @ Orders { stop, abort, .. } = *self.orders.borrow_and_update();
+                    if let Some(until) = orders.lease_until(lost_after) {
+                        self.tell_runner(&[&[RENEW][..], &until.to_le_bytes()].concat());
+                    }
+                    is_draining = stop && !is_drained;
+                    if stop && (abort || is_drained) {
+                        let (order, grace) = if abort { (ABORT, Duration::ZERO) } else { (STOP, grace) };
+                        self.tell_runner(&[order]);
+                        kill_at = kill_at.into_iter().chain([Instant::now() + grace + RUNNER_PATIENCE]).min();
+                    }
+                }
+                Some(()) = OptionFuture::from(self.post.as_mut().map(Post::drain)), if is_draining => {
+                    (is_draining, is_drained) = (false, true);
+                    self.orders.mark_changed();
+                }
+                () = tokio::time::sleep_until(kill_at.unwrap_or_else(Instant::now)), if kill_at.is_some() => {
+                    self.runtime.kill().await;
+                    kill_at = Some(Instant::now() + RUNNER_PATIENCE);
+                }
+            }
         }
+    }
+
+    /// False if the runner has not started the job yet.
+    fn note_start(&mut self) -> bool {
+        let Some(since) = self.folder.record().ok().and_then(|record| record.started_at) else { return false };
+        pause::point("running");
+        self.shim.board.advance(self.folder.id, Progress::Running { since });
+        self.post.iter_mut().for_each(|post| post.begin_probes(self.is_adopted));
+        true
+    }
+
+    fn tell_runner(&self, order: &[u8]) {
+        let _ = self.folder.file("control").and_then(|mut control| control.write(order));
     }
 
     async fn write_down(&self, outcome: Outcome) {

@@ -120,7 +120,13 @@ async fn follow(session: &mut Session, run: &RunView, mut interrupts: Signal) ->
     };
     loop {
         tokio::select! {
-            copied = follower.copy_all(session) => break copied.inspect_err(|failure| if matches!(failure.kind, Kind::Unreachable | Kind::ClosedPipe) && !follower.has_ended() { goes_on() }).map_err(|failure| failure.of_deleted(&run.name))?,
+            copied = follower.copy_all(session) => {
+                let is_cut_off = matches!(&copied, Err(failure) if matches!(failure.kind, Kind::Unreachable | Kind::ClosedPipe));
+                if is_cut_off && !follower.has_ended() {
+                    goes_on();
+                }
+                break copied.map_err(|failure| failure.of_deleted(&run.name))?;
+            }
             Some(never) = &mut narration => match never {},
             _ = interrupts.recv() => {}
         }

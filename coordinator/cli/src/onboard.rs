@@ -81,9 +81,10 @@ pub async fn apply(session: &mut Session, mut fleet: Fleet, options: Options) ->
         contents: Default::default(),
     };
     let each = fleet.hosts.iter().map(|host| async { (host.login.name(), installer.install(host).await) });
+    let interrupted = || fleet.hosts.iter().map(|host| (host.login.name(), Err(vec!["interrupted".into()]))).collect();
     let results: Vec<_> = tokio::select! {
-    results = futures_util::stream::iter(each).buffered(AT_ONCE).collect() => results,
-    _ = tokio::signal::ctrl_c() => fleet.hosts.iter().map(|host| (host.login.name(), Err(vec!["interrupted".into()]))).collect(),
+        results = futures_util::stream::iter(each).buffered(AT_ONCE).collect() => results,
+        _ = tokio::signal::ctrl_c() => interrupted(),
     };
 
     let mut failed = 0;
