@@ -1,4 +1,4 @@
-//! What `packaging/build` makes, on clean test hosts. It builds the release profile.
+//! What `packaging/build` makes, on clean test hosts. It builds the release profile, unless `BERTH_PROFILE` is `dev`.
 
 use std::{
     fs,

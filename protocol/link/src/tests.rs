@@ -1,3 +1,5 @@
+//! On the real clock: with tokio's `test-util`, tests and programs could share no compiled crate that uses tokio.
+
 use berth_protocol::id::AttemptId;
 use bytes::Bytes;
 use tokio::time::timeout;
@@ -20,12 +22,12 @@ async fn open(from: &TestLink, to: &mut TestLink) -> (Stream, Stream) {
     (opened, accepted)
 }
 
-#[tokio::test(start_paused = true)]
+#[tokio::test]
 async fn an_unread_stream_stops_its_writer_and_nothing_else() {
     let (shim, mut coordinator) = pair().await;
     let (flooding, mut unread) = open(&shim, &mut coordinator).await;
     let mut sent = 0;
-    while timeout(SILENCE_LIMIT * 3, flooding.writer.send(vec![7; CHUNK].into())).await.is_ok() {
+    while timeout(SILENCE_LIMIT + HEARTBEAT, flooding.writer.send(vec![7; CHUNK].into())).await.is_ok() {
         sent += CHUNK;
     }
     assert!(sent > 0 && sent <= WINDOW as usize);
@@ -51,7 +53,7 @@ async fn an_unread_stream_stops_its_writer_and_nothing_else() {
     assert_eq!(tokio::join!(write, read).1, sent + 100 * CHUNK);
 }
 
-#[tokio::test(start_paused = true)]
+#[tokio::test]
 async fn a_control_message_overtakes_queued_data() {
     let (shim, mut coordinator) = pair().await;
     let (sending, mut receiving) = open(&shim, &mut coordinator).await;
@@ -68,7 +70,7 @@ async fn a_control_message_overtakes_queued_data() {
     assert!(ahead < 20, "all the data went first");
 }
 
-#[tokio::test(start_paused = true)]
+#[tokio::test]
 async fn a_silent_peer_ends_the_link_and_its_streams() {
     let (near, far) = tokio::io::duplex(1 << 20);
     let mute = async { greet(tokio_tungstenite::accept_async(far).await?).await };
