@@ -144,7 +144,8 @@ impl Database {
             Self::Sqlite(path) => {
                 let options = SqliteConnectOptions::new().filename(path).synchronous(SqliteSynchronous::Full);
                 let options = if may_write {
-                    options.create_if_missing(true).journal_mode(SqliteJournalMode::Wal)
+                    // A statement of several rows would else write its undo log to a temporary file.
+                    options.create_if_missing(true).journal_mode(SqliteJournalMode::Wal).pragma("temp_store", "MEMORY")
                 } else {
                     options.read_only(true)
                 };

@@ -1,6 +1,9 @@
 //! The one connection that writes. Each transaction first checks that no later leader has taken the store.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::{BTreeMap, HashSet},
+    path::Path,
+};
 
 use anyhow::{Context, Result, anyhow};
 use berth_core::{Changes, Run, Snapshot};
@@ -15,7 +18,7 @@ use super::{
 use crate::{backup, keyring::WrappedKey, notify::Notice, vault::StoredSecret};
 
 /// In one statement, since each is a round trip.
-const EVENTS_AT_ONCE: usize = 16;
+const ROWS_AT_ONCE: usize = 16;
 
 pub struct Writer {
     connection: Connection,
@@ -131,6 +134,18 @@ impl Writer {
             .transpose()
     }
 
+    /// Those of them that it has.
+    pub async fn known_runs(&mut self, ids: &[RunId]) -> Result<HashSet<RunId>> {
+        let mut known = HashSet::new();
+        for ids in ids.chunks(ROWS_AT_ONCE) {
+            let sql = format!("SELECT id FROM runs WHERE id IN {}", placeholders(1, 1, ids.len()));
+            let cells = ids.iter().map(|id| id.to_string().into()).collect();
+            let found: Vec<(String,)> = self.connection.rows(&sql, cells).await?;
+            known.extend(ids.iter().filter(|id| found.iter().any(|(text,)| *text == id.to_string())));
+        }
+        Ok(known)
+    }
+
     pub async fn secrets(&mut self) -> Result<Vec<StoredSecret>> {
         let rows = self.connection.rows("SELECT project, name, sealed, updated_at FROM secrets", values![]).await?;
         let secret = |(project, name, sealed, at)| StoredSecret { project, name, sealed, updated_at: timestamp(at) };
@@ -165,29 +180,19 @@ impl Writer {
         if self.connection.execute(fence, values![self.last_run, self.last_event, self.epoch]).await? == 0 {
             return Err(deposed());
         }
-        for events in events.chunks(EVENTS_AT_ONCE) {
-            let mut cells = Vec::new();
-            for event @ Entry { sequence, at, user, project, topic, name, .. } in events {
-                let record = serde_json::to_string(event)?;
-                cells.extend(values![
-                    *sequence,
-                    *at,
-                    project.as_ref(),
-                    project.as_ref(),
-                    user.as_ref(),
-                    topic.to_string(),
-                    name,
-                    record
-                ]);
-            }
-            let rows = placeholders(1, events.len(), 8);
-            self.execute(
-                &format!(
-                    "INSERT INTO events (sequence, at, audience, project, user_name, topic, name, record) VALUES {rows}"
-                ),
-                cells,
-            )
-            .await?;
+        let mut rows = Vec::new();
+        for event @ Entry { sequence, at, user, project, topic, name, .. } in &events {
+            let (project, record) = (project.as_ref(), serde_json::to_string(event)?);
+            rows.push(values![*sequence, *at, project, project, user.as_ref(), topic.to_string(), name, record]);
+        }
+        self.insert("events (sequence, at, audience, project, user_name, topic, name, record)", rows, "").await
+    }
+
+    async fn insert(&mut self, table: &str, mut rows: Vec<Vec<Value>>, on_conflict: &str) -> Result<()> {
+        for rows in rows.chunks_mut(ROWS_AT_ONCE) {
+            let sql =
+                format!("INSERT INTO {table} VALUES {} {on_conflict}", placeholders(1, rows.len(), rows[0].len()));
+            self.execute(&sql, rows.iter_mut().flat_map(std::mem::take).collect()).await?;
         }
         Ok(())
     }
@@ -262,44 +267,36 @@ impl Writer {
             self.put_record(["quotas", "account"], format!("{}/{}", quota.kind.noun(), quota.name), Some(quota))
                 .await?;
         }
-        for run in &changes.runs {
-            let is_new = changes.submitted.contains(&run.id);
-            self.write_run(run, is_new).await?;
-            if is_new && run.has_own_spec() || changes.respecified.contains(&run.id) {
-                self.put(["specs", "run", "spec"], run.sequence, Some(serde_json::to_string(&run.spec)?)).await?;
-            }
-        }
-        Ok(())
+        self.write_runs(changes).await
     }
 
-    async fn write_run(&mut self, run: &Run, is_new: bool) -> Result<()> {
-        let (status, [duration, cost]) = (run.status(), super::search::figures(run));
-        let mut cells = values![
-            run.sequence,
-            status.is_finished(),
-            status.to_string(),
-            run.finished_at(),
-            serde_json::to_string(run)?,
-            duration,
-            cost
-        ];
-        let sql = if is_new {
+    async fn write_runs(&mut self, changes: &Changes) -> Result<()> {
+        let (mut runs, mut specs, mut notices) = (Vec::new(), Vec::new(), Vec::new());
+        // A project can be deleted in the batch in which its last run ends.
+        for run in changes.runs.iter().filter(|run| !matches!(changes.projects.get(&run.project), Some(None))) {
+            let (status, [duration, cost]) = (run.status(), super::search::figures(run));
             let (parent, item) = run.parent.map(|parent| (parent.sequence, parent.index)).unzip();
-            cells.extend(values![run.id.to_string(), &run.project, &run.name, &run.user, parent, item]);
-            "INSERT INTO runs (sequence, finished, status, finished_at, record, duration, cost, id, project, name, user_name, parent, item)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)"
-        } else {
-            "UPDATE runs SET finished = $2, status = $3, finished_at = $4, record = $5, duration = $6, cost = $7 WHERE sequence = $1"
-        };
-        self.execute(sql, cells).await?;
-        if let Some(url) = run.notify_url().filter(|_| status.is_finished()) {
-            self.execute(
-                "INSERT INTO notices (run, url, due) VALUES ($1, $2, 0) ON CONFLICT DO NOTHING",
-                values![run.sequence, url],
-            )
-            .await?;
+            let mut row = values![run.sequence, run.id.to_string(), &run.project, &run.name, &run.user, parent, item];
+            let record = serde_json::to_string(run)?;
+            row.extend(values![status.is_finished(), status.to_string(), run.finished_at(), record, duration, cost]);
+            runs.push((run.sequence, row));
+            if changes.submitted.contains(&run.id) && run.has_own_spec() || changes.respecified.contains(&run.id) {
+                specs.push(values![run.sequence, serde_json::to_string(&run.spec)?]);
+            }
+            notices
+                .extend(run.notify_url().filter(|_| status.is_finished()).map(|url| values![run.sequence, url, 0_i64]));
         }
-        Ok(())
+        // A parent comes before its items, and new rows go at the end of the table.
+        runs.sort_unstable_by_key(|(sequence, _)| *sequence);
+        self.insert(
+            "runs (sequence, id, project, name, user_name, parent, item, finished, status, finished_at, record, duration, cost)",
+            runs.into_iter().map(|(_, row)| row).collect(),
+            "ON CONFLICT (sequence) DO UPDATE SET finished = excluded.finished, status = excluded.status,
+                finished_at = excluded.finished_at, record = excluded.record, duration = excluded.duration, cost = excluded.cost",
+        )
+        .await?;
+        self.insert("specs (run, spec)", specs, "ON CONFLICT (run) DO UPDATE SET spec = excluded.spec").await?;
+        self.insert("notices (run, url, due)", notices, "ON CONFLICT DO NOTHING").await
     }
 
     async fn for_runs(&mut self, statement: &str, ids: &[RunId]) -> Result<()> {
