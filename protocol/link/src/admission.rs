@@ -11,7 +11,7 @@ use tokio_tungstenite::{
     tungstenite::{self, ClientRequestBuilder, handshake::derive_accept_key, http::Uri, protocol::Role},
 };
 
-use crate::{Error, Link, config};
+use crate::{Error, Link, config_inside_tls};
 
 const MAX_HEAD_BYTES: usize = 8192;
 const TOKEN: &str = "berth-token";
@@ -78,7 +78,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin + Send + 'static> Applicant<S> {
         let upgrade = async move {
             let head = "HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: websocket";
             carrier.write_all(format!("{head}\r\nsec-websocket-accept: {accept_key}\r\n\r\n").as_bytes()).await?;
-            Ok(WebSocketStream::from_raw_socket(carrier, Role::Server, config()).await)
+            Ok(WebSocketStream::from_raw_socket(carrier, Role::Server, config_inside_tls()).await)
         };
         Link::open(upgrade, 2).await
     }
@@ -96,7 +96,7 @@ impl<In: DeserializeOwned, Out: Serialize> Link<In, Out> {
         if let Some(token) = token {
             request = request.with_header(TOKEN, token.0);
         }
-        let upgrade = tokio_tungstenite::client_async_with_config(request, carrier, config());
+        let upgrade = tokio_tungstenite::client_async_with_config(request, carrier, config_inside_tls());
         Self::open(async { Ok(upgrade.await?.0) }, 1).await.map_err(|error| {
             let Error::Socket(cause) = &error else { return error };
             let tungstenite::Error::Http(answer) = &**cause else { return error };

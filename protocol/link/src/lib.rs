@@ -117,6 +117,11 @@ fn config() -> Option<WebSocketConfig> {
     Some(WebSocketConfig::default().read_buffer_size(32 << 10).max_message_size(limit).max_frame_size(limit))
 }
 
+/// tungstenite zeroes its whole buffer before each read. Inside TLS, which has a buffer too, a small one costs no system call.
+fn config_inside_tls() -> Option<WebSocketConfig> {
+    config().map(|config| config.read_buffer_size(2 << 10))
+}
+
 impl<In: DeserializeOwned, Out: Serialize> Link<In, Out> {
     /// The shim's end of a local link. The carrier has already established who the peer is.
     pub async fn dial<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(carrier: S) -> Result<Self, Error> {
