@@ -69,6 +69,7 @@ mod scheduler;
 mod secrets;
 mod services;
 mod simulate;
+mod soak;
 mod ssh;
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,6 +1,6 @@
 //! What takes root to set up: a disk that fills, and cgroups for host jobs.
 
-use std::{fs, io::Write, path::PathBuf};
+use std::fs;
 
 use serde_json::json;
 
@@ -9,47 +9,19 @@ use crate::{
     support::{
         Berth, Daemon,
         Runtime::Host,
-        process::{find, tool, until},
+        disk::SmallDisk,
+        process::{find, until},
     },
 };
-
-/// Detaches when dropped, and goes once the daemons have let go of it.
-struct SmallDisk(PathBuf);
-
-impl SmallDisk {
-    fn under(berth: &Berth) -> Self {
-        tool("mount", &["-t", "tmpfs", "-o", "size=64m", "berth-test", berth.home.to_str().unwrap()]);
-        Self(berth.home.clone())
-    }
-
-    fn fill(&self) {
-        let mut filler = fs::File::options().append(true).create(true).open(self.0.join("filler")).unwrap();
-        while filler.write_all(&[1; 4096]).is_ok() {}
-    }
-
-    fn free(&self) {
-        fs::remove_file(self.0.join("filler")).unwrap();
-    }
-}
-
-impl Drop for SmallDisk {
-    fn drop(&mut self) {
-        let _ = std::process::Command::new(env!("CARGO_BIN_EXE_berth"))
-            .args(["server", "stop"])
-            .env("BERTH_HOME", &self.0)
-            .output();
-        let _ = std::process::Command::new("umount").arg("-l").arg(&self.0).output();
-    }
-}
 
 #[test]
 fn a_host_that_is_short_of_disk_takes_no_work_until_there_is_room() {
     let berth = Berth::new();
-    let disk = SmallDisk::under(&berth);
+    let disk = SmallDisk::under(&berth, "64m");
     berth.ok(&["ps"]);
-    let space = berth_protocol::disk::space(fs::File::open(&disk.0).unwrap()).unwrap();
+    let space = berth_protocol::disk::space(fs::File::open(&berth.home).unwrap()).unwrap();
     // Under a twentieth is left, which is enough for the coordinator.
-    fs::write(disk.0.join("filler"), vec![1; (space.free - space.total / 24).try_into().unwrap()]).unwrap();
+    fs::write(berth.home.join("filler"), vec![1; (space.free - space.total / 24).try_into().unwrap()]).unwrap();
     until("the host is blocked", || berth.json(&["fleet"])[0]["status"] == "blocked");
     berth.run(&["run", "-d", "-n", "a", "true"]).exits(0).says("waiting for a blocked host");
     let why = berth.ok(&["why", "a"]);
@@ -61,7 +33,7 @@ fn a_host_that_is_short_of_disk_takes_no_work_until_there_is_room() {
 #[test]
 fn a_full_disk_refuses_new_runs_and_loses_none_that_was_accepted() {
     let berth = Berth::new();
-    let (disk, mark) = (SmallDisk::under(&berth), format!(": {};", berth.out.display()));
+    let (disk, mark) = (SmallDisk::under(&berth, "64m"), format!(": {};", berth.out.display()));
     let whole_host = json!({"resources": {"cpu": berth.json(&["fleet"])[0]["cpus"]}});
     berth.submit(Host, "running", &format!("{mark} echo before; {HOLD}; seq 100000; exit 6"), whole_host);
     berth.submit(Host, "queued", "echo later", json!({}));
@@ -91,7 +63,7 @@ fn a_full_disk_refuses_new_runs_and_loses_none_that_was_accepted() {
 #[test]
 fn output_cannot_fill_the_disk_or_cost_the_job_its_result() {
     let berth = Berth::new();
-    let _disk = SmallDisk::under(&berth);
+    let _disk = SmallDisk::under(&berth, "64m");
     berth.submit(Host, "flood", "head -c 300000000 /dev/zero; exit 3", json!({"tty": false}));
     berth.run(&["wait", "flood"]).exits(3);
     assert_eq!(berth.ok(&["run", "echo", "next"]), "next\n");

@@ -1,21 +1,29 @@
 //! GPUs in a fake NVML library, which the real nvml-wrapper code loads.
 
-use std::{fs, os::unix::fs::symlink, path::PathBuf, sync::OnceLock};
+use std::{
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    sync::OnceLock,
+};
 
 use super::{Berth, process::tool};
 
-pub fn with_gpus(count: u32) -> Berth {
+pub fn library() -> &'static Path {
     static LIBRARY: OnceLock<PathBuf> = OnceLock::new();
-    let library = LIBRARY.get_or_init(|| {
+    LIBRARY.get_or_init(|| {
         let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR"));
         let (draft, library) = (folder.join(format!("nvml-{}", std::process::id())), folder.join("libnvidia-ml.so.1"));
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fakes/nvml.c");
         tool("cc", &["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-o", draft.to_str().unwrap(), source]);
         std::fs::rename(draft, &library).unwrap();
         library
-    });
+    })
+}
+
+pub fn with_gpus(count: u32) -> Berth {
     let mut berth = Berth::new();
-    berth.set("BERTH_NVML_LIBRARY", library);
+    berth.set("BERTH_NVML_LIBRARY", library());
     berth.set("FAKE_NVML_GPUS", count.to_string());
     berth.set("FAKE_NVML_STATE", berth.out.clone());
     berth

@@ -3,6 +3,7 @@
 pub mod cloud;
 #[allow(dead_code, reason = "the conformance suite uses the rest")]
 pub mod cluster;
+pub mod disk;
 pub mod docker;
 pub mod gpus;
 pub mod joined;
