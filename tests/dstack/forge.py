@@ -90,7 +90,8 @@ def serve_ssh(key_file):
         while True:
             transport = paramiko.Transport(listener.accept()[0])
             transport.add_server_key(own)
-            transport.start_server(server=Shell(key))
+            # With an event it does not wait, so a client that hangs up early does not end this loop.
+            transport.start_server(threading.Event(), Shell(key))
 
     in_background(accept)
     return f"ssh://git@127.0.0.1:{listener.getsockname()[1]}"

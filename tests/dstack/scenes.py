@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 from tools import (
@@ -202,11 +203,22 @@ def the_python_api_submits_follows_and_stops():
         assert names == [f"S{number}" for number in range(120)][:: 1 if ascending else -1]
 
 
+def contents(home):
+    """Of each file in a home whose daemons may still be cleaning up."""
+    for folder, _, names in os.walk(home):
+        for path in (Path(folder, name) for name in names):
+            with suppress(FileNotFoundError):
+                if path.is_file():
+                    yield path.read_bytes()
+
+
 def repos_arrive_with_their_changes():
     import forge
 
     def git(folder, *arguments):
-        run("git", "-C", folder, "-c", "user.name=t", "-c", "user.email=t@t.test", "-c", "protocol.file.allow=always", *arguments)
+        # Maintenance goes on in the background after a commit, and its lock file vanishes under a local clone.
+        settings = "user.name=t", "user.email=t@t.test", "protocol.file.allow=always", "maintenance.auto=false"
+        run("git", "-C", folder, *(word for it in settings for word in ("-c", it)), *arguments)
 
     https, ssh = forge.serve_https(), forge.serve_ssh("key")
     for name in "lib", "app":
@@ -226,7 +238,7 @@ def repos_arrive_with_their_changes():
     berth("wait", "changed", "by-key")
     assert (berth("logs", "changed"), berth("logs", "by-key")) == ("app as changed\n\0new\nlib as committed", "app as committed")
     logins = forge.TOKEN.encode(), Path("key").read_bytes().splitlines()[1]
-    assert not any(login in path.read_bytes() for path in Path(os.environ["BERTH_HOME"]).rglob("*") if path.is_file() for login in logins)
+    assert not any(login in content for content in contents(os.environ["BERTH_HOME"]) for login in logins)
 
     from dstack.api import RemoteRepo, Task
 
