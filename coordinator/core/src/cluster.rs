@@ -39,8 +39,9 @@ use crate::{
 const MAX_PASSES: usize = 4;
 /// torchrun's default.
 const FIRST_GANG_PORT: u16 = 29_500;
-/// How long hosts have to reconnect after the coordinator starts.
+/// How long hosts have to reconnect after the coordinator starts, or after the last of them did, and how long at most.
 const RECONNECT_GRACE: Duration = Duration::from_secs(2);
+const LONGEST_GRACE: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -101,6 +102,7 @@ pub struct Cluster {
     pub(crate) preempted: BTreeSet<RunId>,
     /// Until when hosts that have not reported since the start are given the benefit of the doubt.
     awaited_until: Option<Timestamp>,
+    started_at: Timestamp,
     /// Something was queued or freed since the last pass.
     pub(crate) needs_pass: bool,
     /// The index's edition at the last pass.
@@ -168,6 +170,7 @@ impl Cluster {
             names: HashMap::new(),
             deadlines: BTreeSet::new(),
             awaited_until: (!hosts.is_empty()).then(|| now.after(RECONNECT_GRACE)),
+            started_at: now,
             needs_pass: false,
             changed: BTreeSet::new(),
             changes: Changes::default(),
@@ -230,6 +233,12 @@ impl Cluster {
         run.record(berth_protocol::api::Event { at: now, status: run.status(), message, user: Some(user) });
         self.changed.insert(id);
         true
+    }
+
+    /// A large fleet takes a while to come back, and marking each of its runs unreachable meanwhile would only slow that.
+    pub(crate) fn extend_grace(&mut self, now: Timestamp) {
+        let until = now.after(RECONNECT_GRACE).min(self.started_at.after(LONGEST_GRACE));
+        self.awaited_until = self.awaited_until.map(|_| until);
     }
 
     /// Acts on the deadlines that have passed, and starts what fits.

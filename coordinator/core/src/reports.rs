@@ -114,8 +114,9 @@ impl Cluster {
         }
         self.index.rebuild(id);
         host.trouble.take_if(|_| contact == Contact::Linked);
-        // A host that is there after the coordinator's restart is no news.
         match (before, contact) {
+            // A host that is there after the coordinator's restart is no news.
+            (Contact::Awaited, Contact::Linked) => self.extend_grace(now),
             (Contact::Lost, Contact::Linked) => self.record_of_host(id, "linked", String::new(), now),
             (Contact::Linked | Contact::Awaited, Contact::Lost) => {
                 self.record_of_host(id, "unreachable", "its jobs keep their resources".into(), now);

@@ -77,14 +77,7 @@ fn one_host_cannot_report_for_another_or_renew_its_lease() {
     assert!(attempt.is_on(HostId(0)) && !attempt.is_on(HostId(1)));
 }
 
-#[test]
-fn a_lease_is_waited_out_with_its_grace_period_and_afresh_after_a_restart() {
-    let mut bench = Bench::with(&[(1, 0), (1, 0)]);
-    let id = bench.submit(json!({"lost_after": 60, "stop_duration": 30, "retry": {}}));
-    bench.cluster.link_lost(HostId(0), bench.now);
-    bench.wait(94);
-    assert_eq!(bench.run(id).status(), Status::Unreachable);
-
+fn restart(bench: &mut Bench) {
     let Cluster { fleets, hosts, runs, .. } = &bench.cluster;
     let snapshot = Snapshot {
         fleets: fleets.values().cloned().collect(),
@@ -93,6 +86,33 @@ fn a_lease_is_waited_out_with_its_grace_period_and_afresh_after_a_restart() {
         ..Snapshot::default()
     };
     bench.cluster = Cluster::restore(SETTINGS, 2, snapshot, bench.now);
+}
+
+#[test]
+fn after_a_restart_a_host_is_awaited_while_others_keep_coming_back_and_for_20_s_at_most() {
+    for (returning, awaited) in [(0, 1), (5, 6), (30, 19)] {
+        let mut bench = Bench::with(&[(1, 0); 31]);
+        let id = bench.submit(json!({}));
+        restart(&mut bench);
+        for second in 1..=awaited {
+            bench.wait(1);
+            (second <= returning).then(|| bench.report(second, inventory(second, 1, 0), vec![]));
+        }
+        assert_eq!(bench.run(id).status(), Status::Starting);
+        bench.wait(1);
+        assert_eq!(bench.run(id).status(), Status::Unreachable);
+    }
+}
+
+#[test]
+fn a_lease_is_waited_out_with_its_grace_period_and_afresh_after_a_restart() {
+    let mut bench = Bench::with(&[(1, 0), (1, 0)]);
+    let id = bench.submit(json!({"lost_after": 60, "stop_duration": 30, "retry": {}}));
+    bench.cluster.link_lost(HostId(0), bench.now);
+    bench.wait(94);
+    assert_eq!(bench.run(id).status(), Status::Unreachable);
+
+    restart(&mut bench);
     bench.report(1, inventory(1, 1, 0), vec![]);
     bench.wait(94);
     assert_eq!(bench.hosts_of(id), [0]);
