@@ -12,6 +12,14 @@ use sqlx::{
 };
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+const WRITER_PRAGMAS: [(&str, &str); 3] = [
+    // A statement of several rows would else write its undo log to a temporary file.
+    ("temp_store", "MEMORY"),
+    // 32 MiB, filled only under load. With less, one batch spills its own pages before it commits.
+    ("cache_size", "-32768"),
+    // Pages. One batch can touch the default 1,000, and each would then be written and synced twice.
+    ("wal_autocheckpoint", "8192"),
+];
 
 #[derive(Clone, Debug)]
 pub enum Database {
@@ -144,8 +152,8 @@ impl Database {
             Self::Sqlite(path) => {
                 let options = SqliteConnectOptions::new().filename(path).synchronous(SqliteSynchronous::Full);
                 let options = if may_write {
-                    // A statement of several rows would else write its undo log to a temporary file.
-                    options.create_if_missing(true).journal_mode(SqliteJournalMode::Wal).pragma("temp_store", "MEMORY")
+                    let writer = options.create_if_missing(true).journal_mode(SqliteJournalMode::Wal);
+                    WRITER_PRAGMAS.into_iter().fold(writer, |options, (name, value)| options.pragma(name, value))
                 } else {
                     options.read_only(true)
                 };
