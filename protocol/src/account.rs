@@ -9,6 +9,8 @@ use crate::{renting::Spending, secret::Secret, spec::check_name, time::Timestamp
 
 /// The user that every coordinator has, whose token is in its home.
 pub const ADMIN: &str = "admin";
+/// The name of that user's token in the coordinator's home, which cannot be revoked.
+pub const HOME_TOKEN: &str = "server";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]

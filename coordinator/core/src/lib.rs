@@ -57,7 +57,7 @@ pub use cluster::{Cluster, Settings};
 pub use fleets::Fleet;
 pub use gateways::Gateway;
 pub use host::HostRecord;
-pub use membership::{HOME_TOKEN, no_such_account};
+pub use membership::no_such_account;
 pub use people::{AccessToken, People, Project, User};
 pub use refusals::Refusal;
 pub use rent::{Agenda, Attachment, Backend, Commission, LINK_USER, Lodging, Mark, Purse, Survey, VolumeCommission};

@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use berth_protocol::{
-    account::{ADMIN, AccountKind, AccountSpec, NewUser, ProjectView, Role, TokenView, UserChange, UserView},
+    account::{
+        ADMIN, AccountKind, AccountSpec, HOME_TOKEN, NewUser, ProjectView, Role, TokenView, UserChange, UserView,
+    },
     api::DEFAULT_PROJECT,
     policy::Grantee,
     time::Timestamp,
@@ -18,8 +20,6 @@ use crate::{
 const MAX_ACCOUNTS: usize = 10_000;
 /// Of one user, not counting those that have expired.
 pub(crate) const MAX_TOKENS: usize = 100;
-/// The name of the one in the coordinator's home.
-pub const HOME_TOKEN: &str = "server";
 
 pub(crate) fn refuse<T>(message: impl Into<String>, hint: impl Into<String>) -> Result<T, Refusal> {
     Err(Refusal::Account { message: message.into(), hint: hint.into() })

@@ -3,7 +3,7 @@
 use axum::response::Redirect;
 use berth_api_client::{Refusal, segment};
 use berth_protocol::{
-    account::{TokenOrder, TokenView, UserView},
+    account::{ADMIN, HOME_TOKEN, TokenOrder, TokenView, UserView},
     time::Timestamp,
 };
 use maud::html;
@@ -38,12 +38,16 @@ pub async fn show(viewer: Viewer) -> Shown {
             html! { b { (token.name) } @if is_in_use { " " span.tag { "this session" } } },
             ago(token.created_at),
             html! { @if let Some(end) = token.expires_at { (moment(end)) @if end <= Timestamp::now() { " " (Tone::Neutral.badge("expired")) } } @else { "never" } },
-            confirm(
-                "Revoke",
-                "/tokens/revoke",
-                &question,
-                html! { (hidden("user", user)) (hidden("name", &token.name)) button.danger { "Revoke it" } },
-            ),
+            if (user, &*token.name) == (ADMIN, HOME_TOKEN) {
+                html! { span.faint { "in the coordinator's home" } }
+            } else {
+                confirm(
+                    "Revoke",
+                    "/tokens/revoke",
+                    &question,
+                    html! { (hidden("user", user)) (hidden("name", &token.name)) button.danger { "Revoke it" } },
+                )
+            },
         ];
         (token.name.clone(), cells)
     };

@@ -14,9 +14,9 @@ use axum::{
     middleware::Next,
     response::Response,
 };
-use berth_core::{AccessToken, HOME_TOKEN, People, Run};
+use berth_core::{AccessToken, People, Run};
 use berth_protocol::{
-    account::{ADMIN, Role},
+    account::{ADMIN, HOME_TOKEN, Role},
     event::{Entry, Topic},
     session::Cookie,
     time::Timestamp,
