@@ -19,9 +19,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
 
 #[expect(deprecated, reason = "for its lack of post-quantum key exchange; the other provider takes minutes to build")]
 pub fn provider() -> Arc<CryptoProvider> {
-    use crypto::ring::kx_group::{SECP256R1, SECP384R1, X25519};
-    // The default prefers P-384, for which ring has no fast code. That counts when every host links at once.
-    Arc::new(CryptoProvider { kx_groups: vec![X25519, SECP256R1, SECP384R1], ..crypto::ring::default_provider() })
+    Arc::new(crypto::ring::default_provider())
 }
 
 fn pin_of(certificate: &CertificateDer) -> Result<Hash, Error> {
