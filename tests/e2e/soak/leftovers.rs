@@ -18,8 +18,9 @@ const TRACES_OF_JOBS: &str = "docker ps -a --format '{{.Names}} {{.Status}}'; ls
     grep -e /var/lib/berth-shim/ -e /var/lib/docker/.*/ -e /run/docker/netns/[0-9a-f]*\\\\s /proc/mounts || true";
 
 /// Of the process `$pid`. The store's readers are a pool with a limit, and a probe's pipes come and go.
+/// In a test host, `ls` may list a descriptor and not be allowed to read where it leads.
 const OF_A_DAEMON: &str = "awk '/^RssAnon/ {print $2}' /proc/$pid/status; pgrep -cP $pid || true
-    ls -l /proc/$pid/fd | grep -v berth.db | sed -n 's/.* -> //p'";
+    ls -l /proc/$pid/fd 2>/dev/null | grep ^l | grep -v berth.db";
 
 #[derive(Debug)]
 struct Process {
@@ -35,7 +36,9 @@ impl Process {
         let text = (0..5).map(|_| look()).min_by_key(|text| text.lines().count()).unwrap();
         let mut lines = text.lines();
         let [memory_kib, children] = [(); 2].map(|()| lines.next().unwrap().parse().unwrap());
-        Self { name: name.into(), memory_kib, children, descriptors: lines.map(Into::into).collect() }
+        let descriptors: Vec<String> = lines.map(Into::into).collect();
+        assert!(descriptors.len() > 3, "{name} has sockets as well as its standard streams: {text}");
+        Self { name: name.into(), memory_kib, children, descriptors }
     }
 }
 
