@@ -21,7 +21,19 @@ fn fixtures() -> Vec<PathBuf> {
     folders
 }
 
-/// What both a home and a backup hold.
+/// With no `members`, all of them.
+fn unpack(archive: &Path, folder: &Path, members: &[&str]) {
+    let flags = ["--no-same-owner", "-xzf", archive.to_str().unwrap(), "-C", folder.to_str().unwrap()];
+    tool("tar", &[&flags, members].concat());
+}
+
+fn with_key_and_settings(fixture: &Path) -> Berth {
+    let berth = Berth::new();
+    unpack(&fixture.join("home.tar.gz"), &berth.home, &["./secrets.key", "./server.yml"]);
+    berth
+}
+
+/// What every form of a fixture holds.
 fn check_the_past(berth: &Berth) {
     assert_eq!(berth.ok(&["logs", "whole"]), "uploaded\n13\n");
     berth.ok(&["cp", "whole:result", "."]);
@@ -41,16 +53,7 @@ fn check_the_past(berth: &Berth) {
 fn a_home_opens_whole_and_its_shim_delivers_the_result_that_it_had() {
     for fixture in fixtures() {
         let berth = Berth::new();
-        tool(
-            "tar",
-            &[
-                "--no-same-owner",
-                "-xzf",
-                fixture.join("home.tar.gz").to_str().unwrap(),
-                "-C",
-                berth.home.to_str().unwrap(),
-            ],
-        );
+        unpack(&fixture.join("home.tar.gz"), &berth.home, &[]);
         check_the_past(&berth);
         assert_ne!(berth.json(&["metrics", "measured"])[0]["samples"], json!([]));
         berth.run(&["wait", "pending"]).exits(7);
@@ -68,22 +71,33 @@ fn a_home_opens_whole_and_its_shim_delivers_the_result_that_it_had() {
 #[test]
 fn a_backup_is_restored() {
     for fixture in fixtures() {
-        let berth = Berth::new();
-        let home = fixture.join("home.tar.gz");
-        tool(
-            "tar",
-            &[
-                "--no-same-owner",
-                "-xzf",
-                home.to_str().unwrap(),
-                "-C",
-                berth.home.to_str().unwrap(),
-                "./secrets.key",
-                "./server.yml",
-            ],
-        );
+        let berth = with_key_and_settings(&fixture);
         berth.ok(&["server", "restore", fixture.join("backup").to_str().unwrap()]);
         check_the_past(&berth);
+    }
+}
+
+mod postgres {
+    use super::*;
+    use crate::support::{postgres::Postgres, site::ObjectStore};
+
+    #[test]
+    fn a_database_and_an_object_store_open_whole() {
+        for fixture in fixtures() {
+            let (database, objects) = (Postgres::start(), ObjectStore::start());
+            let berth = with_key_and_settings(&fixture);
+            unpack(&fixture.join("site.tar.gz"), &berth.out, &[]);
+            database.load(&berth.read("postgres.sql"));
+            let folder = berth.out.to_str().unwrap();
+            for key in tool("find", &[folder, "-type", "f", "-path", "*/site/*", "-printf", "%P\n"]).lines() {
+                let path = format!("berth/{}", key.replace('@', "%40"));
+                assert_eq!(objects.put(&path, &["--data-binary", &format!("@{folder}/{key}")]), 200, "{key}");
+            }
+            let settings = berth.home.join("server.yml");
+            let more = format!("database: {}\nstorage: {}\n", database.url(), objects.settings());
+            fs::write(&settings, fs::read_to_string(&settings).unwrap() + &more).unwrap();
+            check_the_past(&berth);
+        }
     }
 }
 

@@ -62,6 +62,11 @@ impl Postgres {
         self.run("psql", &["-XAtc", sql, &self.url()]).trim().into()
     }
 
+    pub fn load(&self, dump: &str) {
+        fs::write(self.0.path().join("dump.sql"), dump).unwrap();
+        self.run("psql", &["-X", "-v", "ON_ERROR_STOP=1", "-f", "dump.sql", &self.url()]);
+    }
+
     pub fn dump(&self) -> String {
         self.run("pg_dump", &[&self.url()])
     }

@@ -26,12 +26,14 @@ impl ObjectStore {
         let identity = json!({"name": "test", "credentials": [{"accessKey": "key", "secretKey": "secret"}], "actions": ["Admin", "Read", "Write", "List"]});
         fs::write(store.folder.path().join("s3.json"), json!({"identities": [identity]}).to_string()).unwrap();
         store.resume();
-        until("the bucket is made", || store.put("berth") == 200);
-        until("it takes objects", || store.put("berth/first") == 200);
+        until("the bucket is made", || store.put("berth", &[]) == 200);
+        // A small object would be kept before any volume is ready.
+        until("it takes objects", || store.put("berth/first", &["-d", &"x".repeat(100_000)]) == 200);
         store
     }
 
-    fn put(&self, path: &str) -> u16 {
+    /// `body` is flags of curl.
+    pub fn put(&self, path: &str, body: &[&str]) -> u16 {
         let flags = [
             "-X",
             "PUT",
@@ -44,9 +46,6 @@ impl ObjectStore {
             "-H",
             "Content-Type: text/plain",
         ];
-        // A small object would be kept before any volume is ready.
-        let object = "x".repeat(100_000);
-        let body = if path.contains('/') { &["-d", &object][..] } else { &[] };
         fetch(&format!("http://127.0.0.1:{}/{path}", self.ports[0]), &[&flags, body].concat()).status
     }
 
