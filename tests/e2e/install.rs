@@ -1,14 +1,14 @@
 //! `cargo install` gives a Berth that works from anywhere. These build the debug profile, and `packages` the release one.
 
 mod docker {
-    use std::{path::Path, process::Command, time::Duration};
+    use std::{path::Path, time::Duration};
 
     use crate::{
         daemons::is_dynamic,
         support::{
             Berth,
             docker::busybox,
-            process::{Running, tool},
+            process::{Running, builder, tool},
         },
     };
 
@@ -18,7 +18,7 @@ mod docker {
         let mut berth = Berth::new();
         let (root, target) =
             (berth.scratch.path().join("installed"), Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap());
-        let mut cargo = Command::new(env!("CARGO"));
+        let mut cargo = builder(env!("CARGO"));
         cargo
             .args(["install", "--locked", "--debug"])
             .args(source)

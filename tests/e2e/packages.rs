@@ -14,9 +14,9 @@ use crate::{
     COUNT, ending,
     support::{
         Runtime,
-        docker::busybox,
+        docker::{DEBIAN, busybox},
         lab::{self, Lab},
-        process::{Running, tool, until},
+        process::{Running, builder, tool, until},
     },
 };
 
@@ -24,7 +24,7 @@ use crate::{
 fn release(lab: &Lab) -> PathBuf {
     static DIST: OnceLock<PathBuf> = OnceLock::new();
     let dist = DIST.get_or_init(|| {
-        Running::start(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/build")))
+        Running::start(builder(concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/build")))
             .finish_within(Duration::from_secs(1800))
             .exits(0);
         Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("dist")
@@ -124,29 +124,20 @@ fn the_tarball_gives_a_coordinator_under_its_unit_that_reaches_hosts_by_ssh() {
     assert_eq!(attached.finish().exits(0).text(), lab.berth.read("a"));
 }
 
-/// On the test hosts' image, since no base image can be pulled.
+/// On the jobs' small Debian, since no base image can be pulled.
 #[test]
 fn the_dockerfile_gives_a_coordinator() {
     let lab = Lab::new();
     let (folder, name) = (release(&lab), &lab.network.0);
-    tool(
-        "env",
-        &[
-            "DOCKER_BUILDKIT=0",
-            "docker",
-            "build",
-            "-q",
-            "-t",
-            name,
-            "--build-arg",
-            &format!("BASE={}", lab::IMAGE),
-            folder.to_str().unwrap(),
-        ],
-    );
+    let (base, unstarted) = (format!("{name}-base"), tool("docker", &["create", DEBIAN, "true"]));
+    tool("docker", &["commit", "-c", "USER root", "-c", "ENV PATH=/usr/sbin:/usr/bin", unstarted.trim(), &base]);
+    tool("docker", &["rm", unstarted.trim()]);
+    let build = ["DOCKER_BUILDKIT=0", "docker", "build", "-q", "-t", name, "--build-arg", &format!("BASE={base}")];
+    tool("env", &[&build[..], &[folder.to_str().unwrap()]].concat());
     let container =
         lab::Host { id: tool("docker", &["run", "-d", "--network", name, name]).trim().into(), ip: String::new() };
     until("it listens", || container.try_run("test -e $BERTH_HOME/token").code == Some(0));
     assert!(container.run("/usr/local/bin/berth fleet token gpus").starts_with("berth1."));
     drop(container);
-    tool("docker", &["rmi", name]);
+    tool("docker", &["rmi", name, &base]);
 }

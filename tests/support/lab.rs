@@ -15,7 +15,7 @@ use super::{
 };
 
 /// `tests/hosts/make-image` makes it.
-pub const IMAGE: &str = "berth-test-host";
+const IMAGE: &str = "berth-test-host";
 pub const SUDO_PASSWORD: &str = "it's a $ecret";
 
 /// `ops` has sudo, `ann` has it with a password, and `bob` has none.

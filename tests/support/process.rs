@@ -169,3 +169,14 @@ pub fn tool(program: &str, arguments: &[&str]) -> String {
     command.args(arguments);
     Running::start(command).finish().exits(0).text()
 }
+
+/// For a program that runs cargo. Cargo tells a test of its package, and ring is built again whenever those variables change.
+pub fn builder(program: &str) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in std::env::vars() {
+        if name == "OUT_DIR" || name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
+            command.env_remove(name);
+        }
+    }
+    command
+}
