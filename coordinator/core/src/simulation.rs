@@ -1,5 +1,5 @@
 //! A seed drives the cluster through submissions, stops, crashes, reboots, partitions, and
-//! messages that are repeated or late. `BERTH_SIMULATION_SEEDS` sets how many seeds are run.
+//! messages that are repeated or late. `BERTH_SIMULATION_SEEDS` is a count of seeds, or a range such as `500..600`.
 //!
 //! The hosts here keep the promises of a shim, and the store takes only whole batches. What is
 //! checked is what really runs on the hosts, and not the cluster's own idea of it.
@@ -395,14 +395,16 @@ impl World {
     }
 }
 
-pub fn seeds() -> u64 {
-    std::env::var("BERTH_SIMULATION_SEEDS").map_or(100, |count| count.parse().unwrap())
+pub fn seeds() -> std::ops::Range<u64> {
+    let wanted = std::env::var("BERTH_SIMULATION_SEEDS").unwrap_or_else(|_| "100".into());
+    let (first, end) = wanted.split_once("..").unwrap_or(("0", &wanted));
+    first.parse().unwrap()..end.parse().unwrap()
 }
 
 #[test]
 fn no_fault_loses_a_run_repeats_an_attempt_or_shares_a_gpu() {
     let mut endings = BTreeSet::new();
-    for seed in 0..seeds() {
+    for seed in seeds() {
         println!("seed {seed}");
         let mut world = World::new(seed);
         for _ in 0..1000 {

@@ -273,8 +273,8 @@ impl World {
 
 #[test]
 fn once_the_faults_end_every_run_ends_and_nothing_is_left() {
-    let seeds = std::env::var("BERTH_SIMULATION_SEEDS").ok().and_then(|count| count.parse().ok()).unwrap_or(100);
-    for seed in 0..seeds {
+    for seed in crate::simulation::seeds() {
+        println!("seed {seed}");
         let mut world = World::new(seed);
         (0..200).for_each(|_| world.step());
         world.has_faults = false;

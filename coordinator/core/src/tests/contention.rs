@@ -130,7 +130,7 @@ fn contend(seed: u64) -> (usize, u64) {
 #[test]
 fn every_reservation_is_kept_and_every_preemption_starts_its_run() {
     let (mut preemptions, mut longest) = (0, 0);
-    for seed in 0..crate::simulation::seeds() / 2 {
+    for seed in crate::simulation::seeds().step_by(2) {
         println!("seed {seed}");
         let (count, wait) = contend(seed);
         (preemptions, longest) = (preemptions + count, longest.max(wait));
