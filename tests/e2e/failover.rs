@@ -13,7 +13,7 @@ mod postgres {
             Runtime::Host,
             postgres::Postgres,
             process::{self, until},
-            site::Site,
+            site::{ObjectStore, Site},
         },
     };
 
@@ -121,7 +121,7 @@ mod postgres {
 
     #[test]
     fn a_new_leader_keeps_an_old_upload_that_a_recent_run_had_and_a_wrong_key_is_named_at_the_start() {
-        let (objects, keep) = (crate::support::site::ObjectStore::start(), std::time::Duration::from_secs(10));
+        let (database, objects) = (Postgres::start(), ObjectStore::start());
         let mut wrong = objects.settings();
         wrong["options"]["secret_access_key"] = "wrong".into();
         Berth::with_settings(&json!({"storage": wrong}).to_string())
@@ -129,20 +129,35 @@ mod postgres {
             .exits(125)
             .says("cannot use `storage`");
 
-        let berth = Berth::with_settings(&json!({"storage": objects.settings(), "keep_uploads": "10s"}).to_string());
-        fs::write(berth.out.join("data"), "data").unwrap();
-        berth.ok(&["run", "-n", "a", "--files", "data", "sleep", &(keep.as_secs() + 2).to_string()]);
-        berth.kill(Daemon::Coordinator);
-        berth.ok(&["ps"]);
-        until("the sweep has read its manifest", || {
-            !crate::support::is_empty(&berth.home.join("coordinator/cache/uploads/main"))
-        });
-        berth.ok(&["rerun", "-d", "a"]);
+        let settings = |keep: &str| {
+            json!({"database": database.url(), "storage": objects.settings(), "keep_uploads": keep, "local_host": true})
+                .to_string()
+        };
+        let berth = Berth::with_settings(&settings("7d"));
+        for name in ["recent", "old"] {
+            fs::write(berth.out.join(name), name).unwrap();
+            berth.ok(&["run", "-n", name, "--files", name, "true"]);
+        }
+        // A manifest and a blob each.
+        assert_eq!(objects.count("uploads"), 4);
+        // So that it stays recent, however long the test takes.
+        database.query("UPDATE runs SET finished_at = finished_at * 2 WHERE name = 'recent'");
+
+        let restart_keeping = |keep| {
+            berth.ok(&["server", "stop"]);
+            fs::write(berth.home.join("server.yml"), settings(keep)).unwrap();
+            berth.ok(&["ps"]);
+        };
+        restart_keeping("1s");
+        until("the later upload is swept", || objects.count("uploads") <= 2);
+        restart_keeping("7d");
+        berth.ok(&["rerun", "recent"]);
+        berth.run(&["rerun", "old"]).says("`keep_uploads` has passed");
     }
 
     #[test]
     fn a_backup_moves_sqlite_to_postgresql_and_the_object_store_with_its_hosts() {
-        let (database, objects) = (Postgres::start(), crate::support::site::ObjectStore::start());
+        let (database, objects) = (Postgres::start(), ObjectStore::start());
         let berth = Berth::with_settings("local_host: false");
         let _host = crate::support::joined::Joined::join(&berth, "lab", "box");
         berth.ok(&["run", "-n", "old", "sh", "-c", "echo old; echo kept >$BERTH_OUTPUT_DIR/a"]);

@@ -10,7 +10,7 @@ use super::{
     joined::Joined,
     postgres::Postgres,
     process::{Running, until},
-    service::fetch,
+    service::{Answer, fetch},
 };
 
 pub struct ObjectStore {
@@ -34,19 +34,20 @@ impl ObjectStore {
 
     /// `body` is flags of curl.
     pub fn put(&self, path: &str, body: &[&str]) -> u16 {
-        let flags = [
-            "-X",
-            "PUT",
-            "--aws-sigv4",
-            "aws:amz:us-east-1:s3",
-            "-u",
-            "key:secret",
-            "-H",
-            "x-amz-content-sha256: UNSIGNED-PAYLOAD",
-            "-H",
-            "Content-Type: text/plain",
-        ];
-        fetch(&format!("http://127.0.0.1:{}/{path}", self.ports[0]), &[&flags, body].concat()).status
+        self.request(path, &[&["-X", "PUT", "-H", "Content-Type: text/plain"], body].concat()).status
+    }
+
+    /// Of the objects in one of the site's folders.
+    pub fn count(&self, folder: &str) -> usize {
+        let list = self.request(&format!("berth?prefix=site%2F{folder}"), &[]);
+        assert_eq!(list.status, 200, "{}", list.body);
+        list.body.matches("<Key>").count()
+    }
+
+    fn request(&self, path: &str, flags: &[&str]) -> Answer {
+        let signed =
+            ["--aws-sigv4", "aws:amz:us-east-1:s3", "-u", "key:secret", "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"];
+        fetch(&format!("http://127.0.0.1:{}/{path}", self.ports[0]), &[&signed, flags].concat())
     }
 
     pub fn resume(&mut self) {
