@@ -102,11 +102,13 @@ impl Cluster {
     fn serve(&mut self, pass: &mut Pass, Turn { ticket, line, .. }: Turn) -> bool {
         self.queue.wake(line);
         let request = self.queue.lines[&line].request.clone();
-        // A hold is not lost because later runs of the same account have turned its holder into a borrower.
         let held = pass.turns.holders.get(&ticket.run).copied();
-        let may_borrow = pass.is_borrowing || request.is_preemptible && held.is_some_and(|holder| !holder.is_borrowing);
-        let budget = if may_borrow { u64::MAX } else { self.budget(ticket.run, &request, pass.now) };
-        let is_over = request.demand.choices.iter().all(|ranks| Demand::gpu_millis(ranks) > budget);
+        let own = if pass.is_borrowing { u64::MAX } else { self.budget(ticket.run, &request, pass.now) };
+        let is_short = request.demand.choices.iter().all(|ranks| Demand::gpu_millis(ranks) > own);
+        // A hold is not lost because later runs of the same account have turned its holder into a borrower. One that
+        // need not borrow may not, or it would take back what was lent only to have it taken back in turn.
+        let must_borrow = is_short && request.is_preemptible && held.is_some_and(|holder| !holder.is_borrowing);
+        let (budget, is_over) = if must_borrow { (u64::MAX, false) } else { (own, is_short) };
         if is_over && request.is_preemptible {
             return false;
         }

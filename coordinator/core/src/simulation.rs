@@ -97,6 +97,13 @@ fn deliver<T: Clone>(random: &mut Rng, flight: &mut Vec<T>, faults: bool) -> Opt
     Some(if faults && random.u8(..5) == 0 { flight[index].clone() } else { flight.remove(index) })
 }
 
+/// Without what the store does not keep.
+fn as_stored(run: &Run) -> Run {
+    let mut stored: Run = serde_json::from_str(&serde_json::to_string(run).unwrap()).unwrap();
+    stored.spec = run.spec.clone();
+    stored
+}
+
 fn restore(seed: u64, snapshot: Snapshot, now: Timestamp) -> Cluster {
     let mut cluster = Cluster::restore(SETTINGS, seed, snapshot, now);
     QUOTAS.into_iter().for_each(|(kind, name, gpus)| set_quota(&mut cluster, kind, name, gpus));
@@ -178,12 +185,11 @@ impl World {
         self.cluster.schedule(self.now);
         let changes = self.cluster.take_changes();
         for run in changes.runs {
-            let mut stored: Run = serde_json::from_str(&serde_json::to_string(&run).unwrap()).unwrap();
-            stored.spec = run.spec;
-            let before = self.stored_runs.insert(run.id, stored);
+            let id = run.id;
+            let before = self.stored_runs.insert(id, run);
             assert!(before.as_ref().is_none_or(|before| !before.status().is_finished()), "a finished run changed");
-            assert_eq!(before.is_none(), changes.submitted.contains(&run.id));
-            self.accepted.insert(run.id);
+            assert_eq!(before.is_none(), changes.submitted.contains(&id));
+            self.accepted.insert(id);
         }
         self.stored_hosts.extend(changes.hosts.into_iter().map(|host| (host.id, host)));
         for (host, message) in changes.messages {
@@ -196,7 +202,7 @@ impl World {
 
     fn crash(&mut self) {
         let last = self.stored_runs.values().map(|run| run.sequence).max().unwrap_or(0);
-        let runs = self.stored_runs.values().filter(|run| !run.status().is_finished()).cloned().collect();
+        let runs = self.stored_runs.values().filter(|run| !run.status().is_finished()).map(as_stored).collect();
         let hosts = self.stored_hosts.values().cloned().collect();
         self.cluster = restore(
             self.random.u64(..),

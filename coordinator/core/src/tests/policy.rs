@@ -122,3 +122,13 @@ fn borrowers_keep_their_order_among_themselves_and_stop_no_other_run() {
     bench.finish(small, stopped(bench.now));
     assert_eq!(bench.statuses([small, big]), [Queued, Starting]);
 }
+
+#[test]
+fn a_run_that_takes_back_what_was_lent_does_not_borrow_for_the_top_of_its_range() {
+    let mut bench = Bench::with(&[(8, 4)]);
+    ["a", "b"].into_iter().for_each(|name| set_quota(&mut bench.cluster, AccountKind::Project, name, 2));
+    let borrower = bench.submit(sized(4, json!({"owner": "a/a", "preemptible": true})));
+    let lender = bench.submit(json!({"owner": "b/b", "preemptible": true, "resources": gpus(2, 3)["resources"]}));
+    bench.finish(borrower, stopped(bench.now));
+    assert_eq!(bench.run(lender).gpu_millis(), 2000);
+}
