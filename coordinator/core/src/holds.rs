@@ -124,6 +124,28 @@ impl Cluster {
         })
     }
 
+    /// Keeps the `earlier` reservation of a run that lacks only quota which is back by its time, as a backfill's is.
+    pub(crate) fn keep_holds(&mut self, run: RunId, request: &Request, earlier: &Holds, now: Timestamp) -> bool {
+        let kept = || earlier.iter().filter(|(_, hold)| hold.holder.run == run);
+        let Some(until) = kept().find_map(|(_, hold)| hold.until) else { return false };
+        let wanted: u64 = kept().map(|(_, hold)| Demand::gpu_millis(&hold.needs)).sum();
+        let suffices = |allowance: Allowance| {
+            let ending = self.endings.iter().take_while(|(end, ..)| *end <= until);
+            let own = ending.filter_map(|(_, attempt, host)| {
+                let tenant = self.hosts.get(host)?.tenants.get(attempt).filter(|tenant| !tenant.is_preemptible)?;
+                let other = &self.runs[&tenant.run?];
+                ([&other.project, &other.user][allowance.kind as usize] == allowance.name).then_some(tenant)
+            });
+            let returning: u64 = own.map(|tenant| tenant.allocation.gpu_millis()).sum();
+            self.left_of(&allowance, run, request, now) + returning >= wanted
+        };
+        let is_sound = self.passed_edition == self.index.edition
+            && kept().all(|(host, _)| !self.holds.contains_key(host))
+            && self.accounts.allowances(&request.owner).all(suffices);
+        self.holds.extend(kept().filter(|_| is_sound).map(|(host, hold)| (*host, hold.clone())));
+        is_sound
+    }
+
     /// Lets go of the room that was being cleared for these runs.
     pub(crate) fn drop_claims(&mut self, is_dropped: impl Fn(&Self, RunId) -> bool) {
         let mut holds = std::mem::take(&mut self.holds);

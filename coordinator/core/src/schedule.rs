@@ -116,10 +116,7 @@ impl Cluster {
             self.drop_claims(|_, run| run == ticket.run);
         }
         if is_over {
-            if self.pledge(ticket.run, &request, false) {
-                self.note_holder(pass, ticket);
-            }
-            self.tell(line, Wait::Quota);
+            self.wait_for_quota(pass, ticket, line, &request);
         } else if self.try_start(ticket, line, &request, budget, pass.now) {
             pass.openings.iter_mut().for_each(|(host, _, room)| room.clone_from(&self.hosts[host].free));
             pass.turns.reconsider(&request.owner);
@@ -128,6 +125,19 @@ impl Cluster {
             self.block(pass, ticket, line, &request, budget);
         }
         true
+    }
+
+    fn wait_for_quota(&mut self, pass: &mut Pass, ticket: Ticket, line: u64, request: &Request) {
+        let kinds = self.gate(line, &request.demand).kinds;
+        let has_hold =
+            kinds & pass.contested == 0 && self.keep_holds(ticket.run, request, &pass.earlier_holds, pass.now);
+        if has_hold {
+            pass.contested |= kinds;
+        }
+        if self.pledge(ticket.run, request, has_hold) {
+            self.note_holder(pass, ticket);
+        }
+        self.tell(line, Wait::Quota);
     }
 
     fn gate(&mut self, line: u64, demand: &Demand) -> Gate {

@@ -132,3 +132,16 @@ fn a_run_that_takes_back_what_was_lent_does_not_borrow_for_the_top_of_its_range(
     bench.finish(borrower, stopped(bench.now));
     assert_eq!(bench.run(lender).gpu_millis(), 2000);
 }
+
+#[test]
+fn a_backfill_within_the_holders_quota_does_not_cost_it_the_reservation() {
+    let mut bench = Bench::with(&[(8, 4)]);
+    set_quota(&mut bench.cluster, AccountKind::Project, "a", 4);
+    let limited = |owner, seconds: u64| sized(1, json!({"owner": owner, "max_duration": seconds, "stop_duration": 0}));
+    let [running, big, backfill, endless] =
+        [limited("b/b", 100), sized(4, json!({"owner": "a/a"})), limited("a/a", 50), sized(1, json!({"owner": "b/b"}))]
+            .map(|spec| bench.submit(spec));
+    assert_eq!(bench.statuses([big, backfill, endless]), [Queued, Starting, Queued]);
+    [running, backfill].into_iter().for_each(|id| bench.finish(id, exited(0, bench.now)));
+    assert_eq!(bench.statuses([big, endless]), [Starting, Queued]);
+}
