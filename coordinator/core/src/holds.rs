@@ -146,6 +146,10 @@ impl Cluster {
         is_sound
     }
 
+    pub(crate) fn claimants(&self) -> BTreeSet<RunId> {
+        self.holds.values().flat_map(|hold| hold.claimants.iter().copied()).collect()
+    }
+
     /// Lets go of the room that was being cleared for these runs.
     pub(crate) fn drop_claims(&mut self, is_dropped: impl Fn(&Self, RunId) -> bool) {
         let mut holds = std::mem::take(&mut self.holds);
@@ -158,6 +162,15 @@ impl Cluster {
             hold.is_clearing()
         });
         self.holds = holds;
+    }
+
+    pub(crate) fn drop_pledges(&mut self, run: RunId) {
+        for accounts in &mut self.pledges {
+            accounts.retain(|_, pledges| {
+                pledges.retain(|pledge| pledge.run != run);
+                !pledges.is_empty()
+            });
+        }
     }
 
     /// A run that has a hold gets one in each of its quotas. Any other gets one where it is the first that is short of it.

@@ -163,6 +163,10 @@ impl Queue {
         self.places.contains_key(&run)
     }
 
+    pub fn line_of(&self, run: RunId) -> Option<u64> {
+        self.places.get(&run).copied()
+    }
+
     pub fn wake(&mut self, number: u64) {
         if self.awake.insert(number)
             && let Some(line) = self.lines.get(&number)

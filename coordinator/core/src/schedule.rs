@@ -31,6 +31,8 @@ struct Pass {
     earlier_holds: Holds,
     next_seniority: u64,
     is_borrowing: bool,
+    /// A start has left an account over its quota, so a run that has had its turn may now find victims.
+    has_lent: bool,
     /// The kinds of host that a run with a reservation could use. Another gets one only if it could use none of them.
     contested: u64,
     /// The hosts that have changed since the last pass, each with its kind and its room.
@@ -40,13 +42,14 @@ struct Pass {
 }
 
 impl Cluster {
-    /// True if it has let go of a hold, and another pass is needed.
+    /// True if it has let go of a hold or made a borrower, and another pass is needed.
     pub(crate) fn pass(&mut self, now: Timestamp) -> bool {
         let mut pass = self.begin_pass(now);
         let mut lines: Vec<_> = self.queue.awake.iter().copied().collect();
         for is_borrowing in [false, true] {
             pass.is_borrowing = is_borrowing;
             lines.drain(..).for_each(|line| self.line_up(&mut pass, line, Bound::Unbounded));
+            self.line_up_claimants(&mut pass);
             while let Some(turn) = pass.turns.next(&self.accounts, now) {
                 if turn.gate.is_none_or(|gate| self.concerns(&pass, &gate)) && !self.serve(&mut pass, turn) {
                     lines.push(turn.line);
@@ -62,7 +65,7 @@ impl Cluster {
             .filter(|(host, hold)| self.holds.get(host) != Some(hold))
             .map(|(host, _)| host)
             .collect();
-        !self.index.changed.is_empty()
+        pass.has_lent || !self.index.changed.is_empty()
     }
 
     fn begin_pass(&mut self, now: Timestamp) -> Pass {
@@ -73,11 +76,14 @@ impl Cluster {
             self.index.changed.clear();
         }
         self.drop_claims(|cluster, run| !cluster.queue.has(run));
-        let opening = |id: &HostId| Some((*id, self.index.kind_bit(*id), self.hosts.get(id)?.free.clone()));
         self.pledges = Default::default();
-        // What is being cleared stays with its claimants, even against runs ahead of them, or the victims were stopped in vain.
+        // Claimants keep their room and their quota, even against runs ahead of them, or the victims were stopped in vain.
         let earlier_holds = self.holds.clone();
         self.holds.retain(|_, hold| hold.is_clearing());
+        for run in self.claimants() {
+            self.pledge(run, &self.runs[&run].request(), true);
+        }
+        let opening = |id: &HostId| Some((*id, self.index.kind_bit(*id), self.hosts.get(id)?.free.clone()));
         Pass {
             now,
             openings: self.index.changed.iter().filter_map(opening).collect(),
@@ -85,6 +91,7 @@ impl Cluster {
             turns: Turns::new(std::mem::take(&mut self.holders), &self.queue),
             earlier_holds,
             is_borrowing: false,
+            has_lent: false,
             contested: 0,
             preemption_searches: 0,
             reservation_searches: 0,
@@ -112,14 +119,16 @@ impl Cluster {
         if is_over && request.is_preemptible {
             return false;
         }
-        if held.is_some() {
+        if held.is_some() && self.is_a_claimant(ticket.run) {
             self.drop_claims(|_, run| run == ticket.run);
+            self.drop_pledges(ticket.run);
         }
         if is_over {
             self.wait_for_quota(pass, ticket, line, &request);
         } else if self.try_start(ticket, line, &request, budget, pass.now) {
             pass.openings.iter_mut().for_each(|(host, _, room)| room.clone_from(&self.hosts[host].free));
             pass.turns.reconsider(&request.owner);
+            pass.has_lent |= self.accounts.allowances(&request.owner).any(|it| it.held > it.quota);
             self.line_up(pass, line, Bound::Unbounded);
         } else {
             self.block(pass, ticket, line, &request, budget);
@@ -159,6 +168,13 @@ impl Cluster {
             .range((after, Bound::Unbounded))
             .take(1)
             .for_each(|head| pass.turns.add(&line.request.owner, *head, number));
+    }
+
+    /// One that is not the head of its line needs a turn too, or its claim would lapse.
+    fn line_up_claimants(&self, pass: &mut Pass) {
+        for run in self.claimants().iter().filter(|run| !self.holders.contains_key(run)).map(|run| &self.runs[run]) {
+            self.queue.line_of(run.id).into_iter().for_each(|line| pass.turns.add(&run.owner(), Ticket::of(run), line));
+        }
     }
 
     fn try_start(&mut self, ticket: Ticket, line: u64, request: &Arc<Request>, budget: u64, now: Timestamp) -> bool {

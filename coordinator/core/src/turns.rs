@@ -73,10 +73,13 @@ impl Turns {
         &mut self.owners[number]
     }
 
+    /// Unless that run's turn is still to come.
     pub fn add(&mut self, owner: &Owner, ticket: Ticket, line: u64) {
         let new = Turn { ticket, line, gate: None, seniority: ticket.seniority(&self.holders) };
         let turns = &mut self.heads_of(owner).turns;
-        turns.insert(turns.partition_point(|turn| turn.place((0, 0)) < new.place((0, 0))), new);
+        if let Err(index) = turns.binary_search_by_key(&new.place((0, 0)), |turn| turn.place((0, 0))) {
+            turns.insert(index, new);
+        }
     }
 
     /// After the owner has been given something.

@@ -57,17 +57,20 @@ fn end(bench: &mut Bench, id: RunId, outcome: &Outcome) {
 /// Victims go one by one, and then each run that they were stopped for must have started.
 fn settle(bench: &mut Bench) -> usize {
     bench.cluster.schedule(bench.now);
-    let (mut claims, mut story) = (Vec::new(), String::new());
-    while let Some((victim, name)) = victims(bench).pop_first() {
-        let claimant =
-            bench.cluster.runs().find(|run| run.name == name || name.ends_with(&run.id.to_string())).unwrap();
+    let (mut claims, mut story) = (BTreeMap::new(), String::new());
+    while let Some((victim, _)) = victims(bench).pop_first() {
+        for (victim, name) in victims(bench) {
+            let claimant =
+                bench.cluster.runs().find(|run| run.name == name || name.ends_with(&run.id.to_string())).unwrap();
+            let attempt = (victim, bench.run(victim).decisive_ranks.len());
+            claims.entry(attempt).or_insert((name, claimant.id, claimant.decisive_ranks.len()));
+        }
         story += &describe(bench);
-        claims.push((name, claimant.id, claimant.decisive_ranks.len()));
         end(bench, victim, &stopped(bench.now));
         bench.cluster.schedule(bench.now);
         assert!(claims.len() < 100, "runs preempt each other without end");
     }
-    for (name, id, tries) in &claims {
+    for (name, id, tries) in claims.values() {
         let has_started = bench.run(*id).jobs[0].attempts.len() > *tries;
         assert!(has_started, "a victim was stopped in vain for {name}:\n{story}{}", describe(bench));
     }

@@ -145,3 +145,26 @@ fn a_backfill_within_the_holders_quota_does_not_cost_it_the_reservation() {
     [running, backfill].into_iter().for_each(|id| bench.finish(id, exited(0, bench.now)));
     assert_eq!(bench.statuses([big, endless]), [Starting, Queued]);
 }
+
+#[test]
+fn a_run_whose_victims_are_stopping_keeps_its_quota_against_a_higher_priority() {
+    let mut bench = Bench::with(&[(8, 2), (8, 2)]);
+    set_quota(&mut bench.cluster, AccountKind::Project, "a", 2);
+    let of = |owner, priority: u32| sized(2, json!({"owner": owner, "priority": priority}));
+    let [_, victim, claimant, urgent] =
+        [of("b/b", 0), sized(2, json!({"preemptible": true})), of("a/a", 1), of("a/a", 9)]
+            .map(|spec| bench.submit(spec));
+    bench.finish(victim, stopped(bench.now));
+    assert_eq!(bench.statuses([claimant, urgent]), [Starting, Queued]);
+}
+
+#[test]
+fn a_run_that_a_later_start_makes_a_borrower_is_stopped_at_once_for_a_lender() {
+    let mut bench = Bench::with(&[(8, 4), (8, 1)]);
+    ["a", "b"].into_iter().for_each(|name| set_quota(&mut bench.cluster, AccountKind::Project, name, 4));
+    let [within, _lender] = [sized(4, json!({"owner": "a/a", "preemptible": true})), sized(4, json!({"owner": "b/b"}))]
+        .map(|spec| bench.submit(spec));
+    assert_eq!(bench.run(within).status(), Starting);
+    let later = bench.submit(sized(1, json!({"owner": "a/a"})));
+    assert_eq!(bench.statuses([later, within]), [Starting, Stopping]);
+}
