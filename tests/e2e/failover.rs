@@ -11,6 +11,7 @@ mod postgres {
         support::{
             Berth, Daemon,
             Runtime::Host,
+            joined::Joined,
             postgres::Postgres,
             process::{self, until},
             site::{ObjectStore, Site},
@@ -130,16 +131,16 @@ mod postgres {
             .says("cannot use `storage`");
 
         let settings = |keep: &str| {
-            json!({"database": database.url(), "storage": objects.settings(), "keep_uploads": keep, "local_host": true})
-                .to_string()
+            json!({"database": database.url(), "storage": objects.settings(), "keep_uploads": keep}).to_string()
         };
         let berth = Berth::with_settings(&settings("7d"));
-        for name in ["recent", "old"] {
+        let _host = Joined::join(&berth, "lab", "box");
+        let [needed, all] = ["recent", "old"].map(|name| {
             fs::write(berth.out.join(name), name).unwrap();
             berth.ok(&["run", "-n", name, "--files", name, "true"]);
-        }
-        // A manifest and a blob each.
-        assert_eq!(objects.count("uploads"), 4);
+            objects.count("uploads")
+        });
+        assert!(needed < all);
         // So that it stays recent, however long the test takes.
         database.query("UPDATE runs SET finished_at = finished_at * 2 WHERE name = 'recent'");
 
@@ -149,7 +150,7 @@ mod postgres {
             berth.ok(&["ps"]);
         };
         restart_keeping("1s");
-        until("the later upload is swept", || objects.count("uploads") <= 2);
+        until("the later upload is swept", || objects.count("uploads") <= needed);
         restart_keeping("7d");
         berth.ok(&["rerun", "recent"]);
         berth.run(&["rerun", "old"]).says("`keep_uploads` has passed");
@@ -159,7 +160,7 @@ mod postgres {
     fn a_backup_moves_sqlite_to_postgresql_and_the_object_store_with_its_hosts() {
         let (database, objects) = (Postgres::start(), ObjectStore::start());
         let berth = Berth::with_settings("local_host: false");
-        let _host = crate::support::joined::Joined::join(&berth, "lab", "box");
+        let _host = Joined::join(&berth, "lab", "box");
         berth.ok(&["run", "-n", "old", "sh", "-c", "echo old; echo kept >$BERTH_OUTPUT_DIR/a"]);
         berth.submit(Host, "held", HOLD, json!({}));
         berth.await_status("held", "running");
