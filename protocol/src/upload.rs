@@ -41,6 +41,9 @@ pub struct Upload {
     /// The manifest holds one file, and `path` is that file's.
     #[serde(default)]
     pub is_file: bool,
+    /// The place of the first of these is the job's `DSTACK_REPO_DIR`.
+    #[serde(default)]
+    pub is_repo: bool,
     #[serde(default)]
     pub if_exists: IfExists,
 }

@@ -28,7 +28,7 @@ struct Workspace {
     home: PathBuf,
 }
 
-/// `archives` holds the uploads' tar files end to end. Can add `HOME` to the launch.
+/// `archives` holds the uploads' tar files end to end. Adds to the launch the variables that only the runner can know.
 pub fn prepare(launch: &mut Launch, archives: &File) -> Result<(), String> {
     umask(Mode::from_bits_truncate(launch.umask & 0o777));
     let find = |wanted: &berth_protocol::runner::JobUser| {
@@ -68,6 +68,7 @@ pub fn prepare(launch: &mut Launch, archives: &File) -> Result<(), String> {
         start += length;
     }
     let _ = archives.set_len(0);
+    launch.env.extend(workspace.dstack_variables(&launch.uploads));
     workspace
         .owner
         .map_or(Ok(()), |owner| owner.assume())
@@ -77,6 +78,16 @@ pub fn prepare(launch: &mut Launch, archives: &File) -> Result<(), String> {
 impl Workspace {
     fn expand(&self, path: &str) -> PathBuf {
         Path::new(path).strip_prefix("~").map_or_else(|_| path.into(), |rest| self.home.join(rest))
+    }
+
+    /// Once the working folder is entered. Both paths are absolute.
+    fn dstack_variables(&self, uploads: &[(Upload, u64)]) -> Vec<(String, String)> {
+        let repo = uploads.iter().find(|(upload, _)| upload.is_repo);
+        let repo = repo.and_then(|(upload, _)| fs::canonicalize(self.expand(&upload.path)).ok());
+        [("DSTACK_WORKING_DIR", env::current_dir().ok()), ("DSTACK_REPO_DIR", repo)]
+            .into_iter()
+            .filter_map(|(name, path)| Some((name.into(), path?.to_string_lossy().into_owned())))
+            .collect()
     }
 
     fn give(&self, path: &Path) -> io::Result<()> {

@@ -233,7 +233,7 @@ def repos_arrive_with_their_changes():
     Path("copy/new.bin").write_bytes(b"\0new\n")
 
     sign_in()
-    apply("-d", "-t", forge.TOKEN, name="changed", repos=["copy:/app"], commands=["cd /app", "cat app.txt new.bin lib/lib.txt", "test ! -e .git"])
+    apply("-d", "-t", forge.TOKEN, name="changed", repos=["copy:/app"], commands=["cd $DSTACK_REPO_DIR", "test $PWD = /app", "cat app.txt new.bin lib/lib.txt", "test ! -e .git"])
     apply("-d", "--git-identity", "key", name="by-key", repos=[{"url": f"{ssh}/app", "branch": "main"}], working_dir="/w", commands=["cat app.txt"])
     berth("wait", "changed", "by-key")
     assert (berth("logs", "changed"), berth("logs", "by-key")) == ("app as changed\n\0new\nlib as committed", "app as committed")

@@ -77,6 +77,19 @@ mod docker {
     }
 
     #[test]
+    fn dstacks_variables_name_the_working_folder_and_the_first_repo() {
+        let (berth, script) = (Berth::new(), "echo $DSTACK_WORKING_DIR ${DSTACK_REPO_DIR-none}");
+        make_repo(&berth.out.join("repo"));
+        let cases = [
+            (json!({"repos": ["repo:../code", "repo:/other"], "working_dir": "/a/b"}), "/a/b /a/code\n"),
+            (json!({"files": ["repo:data"]}), "/workspace none\n"),
+        ];
+        for (keys, expected) in cases {
+            assert_eq!(berth.attach(Docker, "a", script, keys).finish().exits(0).text(), expected);
+        }
+    }
+
+    #[test]
     fn a_url_gives_its_branch_or_commit() {
         let (berth, port) = (Berth::new(), free_port());
         let first = make_repo(&berth.out.join("repo"));

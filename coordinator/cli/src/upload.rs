@@ -46,7 +46,8 @@ impl Parcel {
                 Failure::usage(format!("cannot upload {}: {error}", source.display()))
                     .advise("check the path, or leave it out with a .berthignore")
             })?;
-            task.spec.uploads.push(Upload { manifest, path: path.into(), is_file, if_exists });
+            let is_repo = rules == Rules::Repo;
+            task.spec.uploads.push(Upload { manifest, path: path.into(), is_file, is_repo, if_exists });
             Ok::<_, Failure>(())
         };
         for repo in &task.repos {

@@ -141,7 +141,7 @@ async fn store(call: &Call, file: File, layout: Layout, (path, if_exists): (Stri
         berth_link::transfer::chunks(move |sink| missing.iter().try_for_each(|hash| source.write_blob(*hash, sink)));
     let body = axum::body::Body::from_stream(stream::poll_fn(move |context| chunks.poll_recv(context)));
     drop(call.api.open(Method::POST, &call.path("blobs"), body).await?);
-    Ok(Upload { manifest: tree.manifest, path, is_file: tree.is_file, if_exists })
+    Ok(Upload { manifest: tree.manifest, path, is_file: tree.is_file, is_repo: false, if_exists })
 }
 
 /// The repo comes first, so that `files` can go on top of it.
@@ -171,7 +171,7 @@ pub async fn send(call: &Call, wish: &Wish) -> Result<Vec<Upload>> {
     };
     let mut uploads = Vec::new();
     if let Some(file) = repo {
-        uploads.push(store(call, file, Layout::Flat, wish.repo_place.clone()).await?);
+        uploads.push(Upload { is_repo: true, ..store(call, file, Layout::Flat, wish.repo_place.clone()).await? });
     }
     for archive in &sources.file_archives {
         let file = File::open(&*staged(archive.id)?)?;
