@@ -2,7 +2,6 @@
 
 use berth_api_client::{Refusal, segment};
 use berth_protocol::{
-    api::DEFAULT_PROJECT,
     offer::{Dollars, Offer, SpotPolicy, Terms},
     renting::{OfferList, OfferQuery},
     resources::Resources,
@@ -70,7 +69,10 @@ pub async fn show(viewer: Viewer) -> Shown {
         limit: Some(SHOWN),
         ..OfferQuery::default()
     };
-    let project = viewer.info.roles.keys().next().map_or(DEFAULT_PROJECT, String::as_str);
+    let Some(project) = viewer.info.roles.keys().next() else {
+        let advice = "Offers are shown to a project's members. An admin adds you with `berth project grant`.";
+        return viewer.page("/offers", "Offers", html! { h1 { "Offers" } (empty(advice)) });
+    };
     let list: OfferList = viewer.api.post(&format!("/projects/{}/offers", segment(project)), &query).await?;
     let body = html! {
         h1 { "Offers" }
