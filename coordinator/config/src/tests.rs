@@ -182,6 +182,23 @@ fn the_key_reference_is_up_to_date() {
 }
 
 #[test]
+fn the_manuals_examples_are_valid() {
+    let pages = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs")).unwrap();
+    let mut whole_files = 0;
+    for page in pages.map(|page| page.unwrap().path()).filter(|page| page.extension().is_some_and(|it| it == "md")) {
+        let (name, text) = (page.display().to_string(), std::fs::read_to_string(&page).unwrap());
+        for example in text.split("```yaml\n").skip(1).map(|rest| rest.split("```").next().unwrap()) {
+            crate::read_any(&name, example.as_bytes()).unwrap();
+            if example.lines().any(|line| line.starts_with("type:") || line.starts_with("commands:")) {
+                read_documents(&name, example.as_bytes()).unwrap();
+                whole_files += 1;
+            }
+        }
+    }
+    assert!(whole_files > 0);
+}
+
+#[test]
 fn shorthands_mean_the_same_in_any_order_and_any_unit() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..2000 {

@@ -67,7 +67,7 @@ pub async fn run(Arguments { action, json }: Arguments) -> Result<()> {
             }
             session.call::<SecretView>(&Call::put(path(&all, &name), &SecretValue { value })).await?;
             terminal::say(format_args!(
-                "set {name}; give it to a job with `env: [{name}={}]`",
+                "set {name}; give it to a job with `env: [\"{name}={}\"]`",
                 secret::reference(&name)
             ));
         }
