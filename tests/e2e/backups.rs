@@ -70,6 +70,7 @@ fn a_backup_with_its_keys_is_a_whole_coordinator_which_waits_for_its_hosts() {
     let (token, file) = (old.token_for("ann", &["--role", "viewer"]), new.out.join("all.tar"));
     old.ok(&["server", "backup", file.to_str().unwrap(), "--with-keys"]);
     old.run(&["server", "backup", file.to_str().unwrap()]).exits(2).says("exists");
+    Berth::new().run(&["server", "backup", "none.tar"]).exits(2).says("no coordinator has run");
 
     let bytes = fs::read(&file).unwrap();
     for (length, cause) in [(100, "not a backup"), (bytes.len() / 2, "cut off")] {

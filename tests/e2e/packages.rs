@@ -122,6 +122,16 @@ fn the_tarball_gives_a_coordinator_under_its_unit_that_reaches_hosts_by_ssh() {
     assert_ne!(pings(), before);
     lab.berth.touch("go");
     assert_eq!(attached.finish().exits(0).text(), lab.berth.read("a"));
+
+    // As docs/install.md has it.
+    server.run(
+        r#"as_berth() { sudo -u berth env BERTH_HOME=/var/lib/berth berth "$@"; }
+        as_berth server backup /var/lib/berth/berth.tar --with-keys
+        systemctl stop berth-server
+        as_berth server restore /var/lib/berth/berth.tar --force
+        systemctl start berth-server"#,
+    );
+    assert_eq!(lab.berth.ok(&["logs", "a"]), lab.berth.read("a"));
 }
 
 /// On the jobs' small Debian, since no base image can be pulled.

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use berth_protocol::{daemon::Lock, units::show_bytes};
+use berth_server::Database;
 
 use crate::{
     embedded::Home,
@@ -32,6 +33,10 @@ pub async fn back_up(file: &Path, with_keys: bool) -> Result<()> {
     }
     let home = home()?;
     let places = home.places(&home.settings()?)?;
+    if matches!(&places.database, Database::Sqlite(path) if matches!(path.try_exists(), Ok(false))) {
+        let failure = Failure::usage(format!("no coordinator has run from {}", home.path.display()));
+        return Err(failure.advise("set BERTH_HOME to the coordinator's home; a package's is /var/lib/berth"));
+    }
     berth_server::backup::back_up(&places, file, with_keys)
         .await
         .map_err(|error| failure("back up to", file, &error))?;
@@ -49,7 +54,8 @@ pub async fn restore(file: &Path, force: bool) -> Result<()> {
     let (_starting, places) = (home.start_lock().await?, home.places(&home.settings()?)?);
     let lock = Lock::take(&places.state, false).map_err(|error| Home::unusable(&places.state, &error))?;
     let _lock = lock.ok_or_else(|| {
-        Failure::usage("the coordinator is running").advise("end it with `berth server stop`; jobs go on")
+        Failure::usage("the coordinator is running")
+            .advise("end it with `berth server stop`, or stop its unit; jobs go on")
     })?;
     let restored =
         berth_server::backup::restore(&places, file, force).await.map_err(|error| failure("restore", file, &error))?;

@@ -3,6 +3,7 @@
 use std::{fs::File, process::Command};
 
 use berth_protocol::{
+    account::Role,
     api::{HostStatus, HostView, ServerInfo},
     disk::{self, Writer},
     fleet::FleetView,
@@ -95,6 +96,8 @@ async fn examine(findings: &mut Vec<Finding>) -> Result<()> {
             Verdict::Error,
             if session.home.is_some() {
                 "no host is ready; check the disk, `local_host` in server.yml, and shim.log beside it"
+            } else if server.global_role == Some(Role::Admin) {
+                "no host is ready; add one with `berth apply` of a fleet, or with `berth fleet token`"
             } else {
                 "no host that your projects may use is ready; ask an admin, who shares fleets with `berth fleet share`"
             },
@@ -133,7 +136,7 @@ fn host(host: &HostView) -> Vec<Finding> {
                 "gpus",
                 either(host.problems.is_empty()),
                 format!(
-                    "{name} has none; if it should, check the driver, or set BERTH_NVML_LIBRARY and run `berth server stop`"
+                    "{name} has none; if it should, check the driver, or restart its shim with BERTH_NVML_LIBRARY set"
                 ),
             ),
             count => finding(

@@ -94,11 +94,10 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         )
         .advise("unset BERTH_SERVER")),
         Some(Action::Stop) => {
-            let stopped = embedded::stop(&Home::find()?).await?;
-            terminal::say(if stopped == 0 {
-                "nothing was running on this machine"
-            } else {
-                "stopped; jobs go on, and the next command starts Berth again"
+            let home = Home::find()?;
+            terminal::say(match embedded::stop(&home).await? {
+                0 => format!("nothing was running from {}", home.path.display()),
+                _ => "stopped; jobs go on, and the next command starts Berth again".into(),
             });
             Ok(())
         }
