@@ -76,8 +76,17 @@ async fn until_linked(home: &Home) -> Result<()> {
     }
 }
 
+fn is_the_packaged_unit(pid: i32) -> bool {
+    let groups = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+    groups.lines().any(|group| group.ends_with("/berth-server.service"))
+}
+
 /// Jobs go on. Gives how many daemons were running.
 pub async fn stop(home: &Home) -> Result<usize> {
+    // systemd would start it again at once, with the token or the database that its owner is about to replace.
+    if Daemon::Coordinator.pid(home).ok().flatten().is_some_and(is_the_packaged_unit) {
+        return Err(Failure::usage("systemd runs this coordinator").advise("use `systemctl stop berth-server`"));
+    }
     let _starting = home.start_lock().await?;
     home.set_stopped(true);
     // The coordinator goes first, or it would record every run as unreachable.

@@ -55,7 +55,7 @@ pub async fn restore(file: &Path, force: bool) -> Result<()> {
     let lock = Lock::take(&places.state, false).map_err(|error| Home::unusable(&places.state, &error))?;
     let _lock = lock.ok_or_else(|| {
         Failure::usage("the coordinator is running")
-            .advise("end it with `berth server stop`, or stop its unit; jobs go on")
+            .advise("end it with `berth server stop`, or `systemctl stop berth-server`; jobs go on")
     })?;
     let restored =
         berth_server::backup::restore(&places, file, force).await.map_err(|error| failure("restore", file, &error))?;
