@@ -18,6 +18,9 @@ fn it_reaches_another_host_directly_and_serves_on_without_the_coordinator() {
     berth.apply_service("app", json!({"gateway": true})).exits(2).says("there is no default gateway");
     berth.apply_gateway(json!({})).exits(2).says("needs a `host`");
     berth.apply_gateway(json!({"host": "edge"})).exits(0);
+    for (verb, name) in [("remove", "edge"), ("delete", "front")] {
+        berth.run(&["fleet", verb, "-y", name]).exits(2).says("the gateway edge runs on edge");
+    }
     let keys = |version: &str| json!({"fleets": ["gpus"], "auth": true, "model": "m", "resources": {"cpu": 0.1}, "env": {"VERSION": version}});
     let (url, token) = (berth.serve("app", keys("1")), format!("Authorization: Bearer {}", berth.token()));
     assert!(url.starts_with(&format!("http://app.{DOMAIN}:")), "{url}");

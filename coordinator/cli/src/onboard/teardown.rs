@@ -6,6 +6,7 @@ use berth_config::SshHost;
 use berth_protocol::{
     api::{HostStatus, HostView},
     fleet::{FleetView, Login},
+    gateway::GatewayView,
     units::show_count,
     volume::VolumeView,
 };
@@ -33,6 +34,7 @@ pub async fn delete(session: &mut Session, name: &str, file: &[SshHost], yes: bo
     hosts.retain(|host| host.fleet == name && host.status != HostStatus::Terminating);
     if !force {
         refuse_busy(&hosts, fleet.volumes.first())?;
+        refuse_gateways(session, &hosts).await?;
     }
     terminal::confirm(&format!("Delete the fleet {name}, with {}?", show_count(hosts.len(), "host")), yes).await?;
     // The coordinator would rent others in place of those that were taken out one by one.
@@ -69,6 +71,7 @@ pub async fn remove(session: &mut Session, names: &[String], yes: bool, force: b
         let volumes: Vec<VolumeView> = session.call(&Call::get(session.project_path("volumes"))).await?;
         let volume = volumes.iter().find(|volume| hosts.iter().any(|host| volume.host.as_ref() == Some(&host.name)));
         refuse_busy(&answering, volume.map(|volume| &volume.name))?;
+        refuse_gateways(session, &hosts).await?;
     }
     let jobs = hosts.iter().map(|host| host.attempts.len()).sum();
     let remark = if jobs > 0 { format!(", and end {} as interrupted", show_count(jobs, "job")) } else { String::new() };
@@ -91,6 +94,16 @@ fn refuse_busy(hosts: &[HostView], volume: Option<&String>) -> Result<()> {
             .advise("delete it first, or pass --force to leave its data on the host")
     };
     volume.map_or(Ok(()), |name| Err(refusal(name)))
+}
+
+async fn refuse_gateways(session: &mut Session, hosts: &[HostView]) -> Result<()> {
+    let gateways: Vec<GatewayView> = session.call(&Call::get("/gateways")).await?;
+    let refusal = |gateway: &GatewayView| {
+        Failure::usage(format!("the gateway {} runs on {}", gateway.name, gateway.host))
+            .advise("move or delete it first, or pass --force to leave it with no host")
+    };
+    let found = gateways.iter().find(|gateway| hosts.iter().any(|host| host.name == gateway.host));
+    found.map_or(Ok(()), |gateway| Err(refusal(gateway)))
 }
 
 /// Leaves the hosts drained, with no job, and with nothing that the coordinator does not have too.
