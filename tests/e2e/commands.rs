@@ -157,6 +157,7 @@ fn check_and_completion_need_no_server_and_every_example_is_valid() {
     fs::write(berth.out.join("bad.yml"), "type: task\ncomands: [ls]\n").unwrap();
     for command in ["check", "apply"] {
         berth.run(&[command, "-f", "bad.yml"]).exits(2).says("bad.yml:2:1").says("did you mean `commands`?");
+        berth.run(&[command, "bad.yml"]).exits(2).says("bad.yml:2:1");
     }
     berth.run(&["check", "-f", "missing.yml"]).exits(2).says("cannot read missing.yml");
     assert!(berth.ok(&["completion", "bash"]).contains("--priority"));

@@ -30,13 +30,16 @@ pub struct Source {
     /// The file, or - for stdin [default: .dstack.yml]
     #[arg(short, long)]
     file: Option<PathBuf>,
+    /// The same, as SkyPilot takes it
+    #[arg(value_name = "FILE", conflicts_with = "file")]
+    bare_file: Option<PathBuf>,
 }
 
 impl Source {
     pub fn path(&self) -> PathBuf {
         let default =
             || DEFAULT_FILES.into_iter().find(|name| Path::new(name).exists()).unwrap_or(DEFAULT_FILES[0]).into();
-        self.file.clone().unwrap_or_else(default)
+        self.file.clone().or_else(|| self.bare_file.clone()).unwrap_or_else(default)
     }
 }
 
@@ -46,7 +49,8 @@ pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
         if path == "-" { Ok(Box::new(io::stdin())) } else { File::open(path).map(|file| Box::new(file) as _) };
     let read = source.and_then(|source| source.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
     read.map(|_| bytes).map_err(|error| {
-        Failure::usage(format!("cannot read {}: {error}", path.display())).advise("check the path after -f")
+        Failure::usage(format!("cannot read {}: {error}", path.display()))
+            .advise("name the file with -f, and check its path")
     })
 }
 

@@ -110,7 +110,7 @@ pub async fn create(session: &mut Session, spec: &VolumeSpec) -> Result<()> {
         ", which its first job will check"
     };
     terminal::say(format_args!(
-        "the volume {0} exists ({1}{remark}); mount it with `{0}:/PATH`",
+        "the volume {0} is ready ({1}{remark}); mount it with `{0}:/PATH`",
         volume.name, volume.storage
     ));
     Ok(())
