@@ -140,7 +140,7 @@ fn start(berth: &Berth) {
     let (container, bridge) = (["--image", busybox()], bridge(berth));
     let cases: [(&str, &[&str], &str, &str); 4] = [
         ("One container job; Docker on the same bridge", &container, &bridge, "at most 0.9"),
-        ("One container job; Docker on its default bridge", &container, "bridge", ""),
+        ("One container job; Docker on its default bridge", &container, "bridge", "at most 0.9"),
         (
             "One container job; both on the host's network",
             &["--image", busybox(), "--network", "host"],
