@@ -32,7 +32,7 @@ use crate::{
 pub const STOPPED_EARLY: &str = "stopped before it started";
 /// The runner ends its job by itself. It is killed if it is this much later than it should be.
 const RUNNER_PATIENCE: Duration = Duration::from_secs(10);
-const JOURNAL_RETRY: Duration = Duration::from_secs(1);
+pub const DISK_RETRY: Duration = Duration::from_secs(1);
 
 pub fn start(shim: &Arc<Shim>, id: AttemptId, assignment: Assignment) {
     let replica = match shim.replicas.entry_for(id, &assignment.spec) {
@@ -150,7 +150,7 @@ async fn journal(shim: &Shim, id: AttemptId, entry: Entry, orders: &mut watch::R
         };
         let detail = format!("waiting until {} can be written: {error}", shim.state.attempts.display());
         shim.board.advance(id, Progress::Starting { detail: Some(detail) });
-        if tokio::time::timeout(JOURNAL_RETRY, orders.wait_for(|orders| orders.stop)).await.is_ok() {
+        if tokio::time::timeout(DISK_RETRY, orders.wait_for(|orders| orders.stop)).await.is_ok() {
             return None;
         }
     }

@@ -20,6 +20,13 @@ pub struct Remains {
     pub container_vanished: bool,
 }
 
+impl Remains {
+    /// By one of the signals with which Docker stops a container.
+    pub fn was_killed(&self) -> bool {
+        [Signal::SIGTERM, Signal::SIGKILL].iter().any(|signal| self.exit_code == Some(128 + *signal as i32))
+    }
+}
+
 pub struct Evidence<'a> {
     pub entry: &'a Entry,
     pub record: &'a Record,
@@ -73,7 +80,7 @@ fn cause(evidence: &Evidence) -> (Reason, String) {
         _ if evidence.has_rebooted => interrupted("its host restarted"),
         _ if remains.container_vanished => interrupted("its container was removed from outside Berth"),
         _ => match (record.started_at, remains.exit_code) {
-            (None, Some(code)) => {
+            (None, Some(code)) if !remains.was_killed() => {
                 (Reason::StartFailed, format!("its runner ended with code {code} before the job began"))
             }
             // The runner passes the job's code on even when it cannot write its record. 125 is its own failure.
@@ -133,6 +140,8 @@ mod tests {
             ("docker kill", None, None, Some(137), false, Interrupted, None),
             ("a record that could not be written", None, None, Some(3), false, Exited, Some(3)),
             ("nothing is left", None, None, None, false, Interrupted, None),
+            ("killed before the job began", None, None, Some(137), false, Interrupted, None),
+            ("a runner that broke before the job began", None, None, Some(125), false, StartFailed, Some(125)),
         ];
         for (case, stop, recorded, exit_code, out_of_memory, reason, code) in cases {
             let now = Timestamp(0);
@@ -145,7 +154,8 @@ mod tests {
                 at: now,
                 log_size: 0,
             };
-            let record = Record { started_at: Some(now), gaps: Vec::new(), stop, exit: recorded.map(exit) };
+            let started_at = (!case.ends_with("before the job began")).then_some(now);
+            let record = Record { started_at, gaps: Vec::new(), stop, exit: recorded.map(exit) };
             let remains = Remains { exit_code, out_of_memory, container_vanished: false };
             let outcome = judge(&Evidence {
                 entry: &entry,

@@ -11,7 +11,7 @@ mod image_cache;
 mod process;
 mod volumes;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{io, path::Path, sync::Arc, time::Duration};
 
 use berth_protocol::{
     attempt::{Assignment, Outcome, Progress, Reason},
@@ -63,6 +63,15 @@ impl Start<'_> {
             _ => return Err(crate::attempt::stopped_early()),
         }
         Ok(launch)
+    }
+
+    /// The run was accepted, so a disk that has filled since is waited out. Returns when it is time to try again.
+    async fn await_room(&self, error: &io::Error) -> Result<(), Outcome> {
+        self.show(format!("waiting until {} can be written: {error}", self.shim.state.attempts.display()));
+        match tokio::time::timeout(crate::attempt::DISK_RETRY, self.stop_ordered()).await {
+            Ok(()) => Err(crate::attempt::stopped_early()),
+            Err(_) => Ok(()),
+        }
     }
 
     pub async fn stop_ordered(&self) {

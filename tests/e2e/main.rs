@@ -68,6 +68,7 @@ mod root;
 mod scheduler;
 mod secrets;
 mod services;
+mod setbacks;
 mod simulate;
 mod soak;
 mod ssh;

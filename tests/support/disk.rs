@@ -10,9 +10,14 @@ pub struct SmallDisk(PathBuf);
 impl SmallDisk {
     pub fn under(berth: &Berth, size: &str) -> Self {
         let settings = fs::read(berth.home.join("server.yml")).unwrap();
-        tool("mount", &["-t", "tmpfs", "-o", &format!("size={size}"), "berth-test", berth.home.to_str().unwrap()]);
+        let disk = Self::at(berth.home.clone(), size);
         fs::write(berth.home.join("server.yml"), settings).unwrap();
-        Self(berth.home.clone())
+        disk
+    }
+
+    pub fn at(folder: PathBuf, size: &str) -> Self {
+        tool("mount", &["-t", "tmpfs", "-o", &format!("size={size}"), "berth-test", folder.to_str().unwrap()]);
+        Self(folder)
     }
 
     pub fn fill(&self) {

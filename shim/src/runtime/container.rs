@@ -42,7 +42,7 @@ use crate::{attempt, blocking, folder::Bell, handover, inventory, launch, meters
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const SLOWEST_RETRY: Duration = Duration::from_secs(2);
-/// How often a start is made afresh after a clash of names or the loss of the network.
+/// How often a start is made afresh after a clash of names, or the loss of the network or the container.
 const MAX_RETRIES: u32 = 10;
 /// How long Docker's account is waited for when the runner's is whole.
 const SECOND_OPINION_LIMIT: Duration = Duration::from_secs(10);
@@ -59,6 +59,7 @@ pub struct Container {
 enum Setback {
     /// Worth another try from the top.
     Passing(Error),
+    NoRoom(io::Error),
     Final(Outcome),
 }
 
@@ -74,7 +75,18 @@ impl From<Error> for Setback {
 
 impl From<io::Error> for Setback {
     fn from(error: io::Error) -> Self {
-        Self::Final(start_failed(format!("cannot set its container up: {error}")))
+        match error.kind() {
+            io::ErrorKind::StorageFull => Self::NoRoom(error),
+            // The runner's socket. A rank can wait long for its gang, and Docker may restart meanwhile.
+            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Self::killed_early(),
+            _ => Self::Final(start_failed(format!("cannot set its container up: {error}"))),
+        }
+    }
+}
+
+impl Setback {
+    fn killed_early() -> Self {
+        Self::Passing(io::Error::other("its container was killed before the job began").into())
     }
 }
 
@@ -100,11 +112,16 @@ impl Container {
     }
 
     /// Waits for a Docker that does not answer, for as long as the run is not stopped.
-    async fn start_with_retries(&self, start: &Start<'_>, launch: &Launch) -> Result<(UnixStream, Launch), Outcome> {
+    async fn start_with_retries(&self, start: &Start<'_>, launch: &Launch) -> Result<Bell, Outcome> {
         let (buckets, mut retries) = (fetch_buckets(start, launch).await?, 0);
         loop {
             let error = match self.try_start(start, launch.clone(), &buckets).await {
-                Ok(connected) => return Ok(connected),
+                Ok(bell) => return Ok(bell),
+                Err(Setback::NoRoom(error)) => {
+                    start.await_room(&error).await?;
+                    let _ = self.engine.remove(&self.name, true).await;
+                    continue;
+                }
                 Err(Setback::Final(outcome)) => return Err(outcome),
                 Err(Setback::Passing(error)) => error,
             };
@@ -124,12 +141,7 @@ impl Container {
         }
     }
 
-    async fn try_start(
-        &self,
-        start: &Start<'_>,
-        mut launch: Launch,
-        buckets: &[Mount],
-    ) -> Result<(UnixStream, Launch), Setback> {
+    async fn try_start(&self, start: &Start<'_>, mut launch: Launch, buckets: &[Mount]) -> Result<Bell, Setback> {
         let (client, spec, mount) = (self.engine.client()?, &start.assignment.spec, start.folder.mount());
         let (runner, folder) = (start.shim.state.runner.clone(), mount.clone());
         let (paths, named, store) =
@@ -173,7 +185,9 @@ impl Container {
                 "the image {image} has no entrypoint; give the run a command"
             ))));
         }
-        Ok((self.meet_runner(client, mount.join(SOCKET_NAME)).await?, launch))
+        let runner = self.meet_runner(client, mount.join(SOCKET_NAME)).await?;
+        let launch = start.clearance(launch).await.map_err(Setback::Final)?;
+        Ok(handover::send(runner, &launch, start.folder).await?)
     }
 
     /// Asks for no pull unless the image is missing, so a local image needs no registry.
@@ -232,7 +246,11 @@ impl Container {
         tokio::select! {
             accepted = listener.accept() => Ok(accepted?.0),
             ended = sleep(RETRY_PAUSE).then(|()| self.inspect_end()) => {
-                let code = ended?.exit_code.map(|code| format!(" with code {code}")).unwrap_or_default();
+                let remains = ended?;
+                if remains.was_killed() && !remains.out_of_memory {
+                    return Err(Setback::killed_early());
+                }
+                let code = remains.exit_code.map(|code| format!(" with code {code}")).unwrap_or_default();
                 let advice = "check that Docker runs on this host and may run programs from the shim's state folder";
                 Err(Setback::Final(start_failed(format!("its container ended{code} before the job began; {advice}"))))
             }
@@ -323,18 +341,16 @@ fn fill_mount(mount: &Path, runner: &Path) -> io::Result<()> {
     fs::create_dir_all(mount.join(OUTPUTS_NAME))?;
     fs::set_permissions(mount, Permissions::from_mode(0o755))?;
     let link = mount.join(RUNNER_NAME);
-    if link.exists() || fs::hard_link(runner, &link).is_ok() { Ok(()) } else { fs::copy(runner, link).map(drop) }
+    if link.exists() || fs::hard_link(runner, &link).is_ok() {
+        return Ok(());
+    }
+    // The next try must not take half a program for the whole.
+    fs::copy(runner, &link).map(drop).inspect_err(|_| drop(fs::remove_file(&link)))
 }
 
 impl Runtime for Container {
     fn start<'a>(&'a self, start: Start<'a>, launch: Launch) -> BoxFuture<'a, Result<Bell, Outcome>> {
-        async move {
-            let (runner, launch) = self.start_with_retries(&start, &launch).await?;
-            let launch = start.clearance(launch).await?;
-            let handed = handover::send(runner, &launch, start.folder).await;
-            handed.map_err(|error| start_failed(format!("cannot hand the job to its runner: {error}")))
-        }
-        .boxed()
+        async move { self.start_with_retries(&start, &launch).await }.boxed()
     }
 
     fn locate(&self) -> BoxFuture<'_, Option<Source>> {

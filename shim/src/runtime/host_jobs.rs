@@ -132,7 +132,9 @@ impl HostJobs {
             fs::set_permissions(folder.path(), Permissions::from_mode(PASSAGE))?;
         }
         let link = folder.path().join(RUNNER_NAME);
-        fs::hard_link(runner, &link)?;
+        if !link.exists() {
+            fs::hard_link(runner, &link)?;
+        }
         // systemd-run needs its bus, and the job must get neither that nor the shim's token.
         let bus = std::env::vars_os().filter(|(name, _)| {
             ["PATH", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"].iter().any(|kept| name == kept)

@@ -152,8 +152,12 @@ fn survivors(session: Option<i32>, cgroups: &[String], mark: &str) -> Vec<i32> {
 impl Runtime for HostProcess {
     fn start<'a>(&'a self, start: Start<'a>, launch: Launch) -> BoxFuture<'a, Result<Bell, Outcome>> {
         async move {
-            let launch = start.clearance(launch).await?;
-            self.spawn(&start, launch).await.map_err(|error| start_failed(format!("cannot start the job: {error}")))
+            loop {
+                match self.spawn(&start, start.clearance(launch.clone()).await?).await {
+                    Err(error) if error.kind() == io::ErrorKind::StorageFull => start.await_room(&error).await?,
+                    spawned => return spawned.map_err(|error| start_failed(format!("cannot start the job: {error}"))),
+                }
+            }
         }
         .boxed()
     }
