@@ -123,7 +123,10 @@ fn the_tarball_gives_a_coordinator_under_its_unit_that_reaches_hosts_by_ssh() {
     lab.berth.touch("go");
     assert_eq!(attached.finish().exits(0).text(), lab.berth.read("a"));
 
-    server.try_run("BERTH_HOME=/var/lib/berth berth server stop").exits(2).says("systemctl stop berth-server");
+    server
+        .try_run("BERTH_HOME=/var/lib/berth /usr/local/bin/berth server stop")
+        .exits(2)
+        .says("systemctl stop berth-server");
     // As docs/install.md has it.
     server.run(
         r#"as_berth() { sudo -u berth env BERTH_HOME=/var/lib/berth berth "$@"; }
