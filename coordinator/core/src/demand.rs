@@ -187,6 +187,12 @@ impl Need {
         Err(lack)
     }
 
+    /// False if the grant is down to the lower bound of its range, or is made of blocks.
+    pub fn give_up_a_card(&self, grant: &mut Grant, host: &Host) -> bool {
+        let least = self.gpu.as_ref().map_or(0, |gpu| gpu.least());
+        host.blocks.is_none() && grant.cards.len() > least && grant.cards.pop().is_some()
+    }
+
     fn fit_exactly(&self, room: &Room, host: &Host) -> Result<Grant, Lack> {
         let cards = self
             .gpu

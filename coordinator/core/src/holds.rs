@@ -15,6 +15,7 @@ use crate::{
     matching,
     queue::{Request, Ticket},
     room::{Grant, Room},
+    run::Run,
 };
 
 /// A reservation looks at so many of the emptiest hosts of each kind, and so many of those whose jobs end first.
@@ -78,9 +79,13 @@ impl Hold {
     }
 }
 
-/// What is left once they all have their place.
+/// What is left once they all have their place. A range has its lower bound, or the answer would depend on their order.
 pub fn seat_all(needs: &[Need], room: Room, host: &Host) -> Option<Room> {
-    needs.iter().try_fold(room, |room, need| Some(room.after(&need.fit(&room, host).ok()?)))
+    needs.iter().try_fold(room, |room, need| {
+        let mut grant = need.fit(&room, host).ok()?;
+        while need.give_up_a_card(&mut grant, host) {}
+        Some(room.after(&grant))
+    })
 }
 
 fn fits_beside_replicas(need: &Need, host: &Host) -> bool {
@@ -118,10 +123,20 @@ impl Cluster {
             .map(|pledge| pledge.gpu_millis)
             .sum();
         allowance.quota.saturating_sub(if request.is_preemptible {
-            allowance.held
+            allowance.held + self.claimed_of(allowance, run)
         } else {
             allowance.firmly_held + pledged
         })
+    }
+
+    /// What other runs of the account will hold once their victims have gone. Were it taken for free, a run that is
+    /// about to borrow could stop one that does not, which would take its room back, and so on without end.
+    fn claimed_of(&self, allowance: &Allowance, run: RunId) -> u64 {
+        let claims = self.holds.values().flat_map(|hold| hold.claimants.iter().zip(&hold.needs));
+        let is_its_own = |other: &Run| [&other.project, &other.user][allowance.kind as usize] == allowance.name;
+        let of_account = claims.filter(|(other, _)| self.runs.get(other).is_some_and(is_its_own));
+        // A claim that has been made stands, whatever was claimed after it.
+        if self.is_a_claimant(run) { 0 } else { of_account.map(|(_, need)| need.gpu_millis()).sum() }
     }
 
     /// Keeps the `earlier` reservation of a run that lacks only quota which is back by its time, as a backfill's is.

@@ -67,16 +67,14 @@ impl Cluster {
             && need.fit(&host.free, host).is_ok()
             && need.could_use(host).is_ok())
         .then_some(())?;
-        let (score, grant) = self.index.offer(need, host)?;
+        let (score, mut grant) = self.index.offer(need, host)?;
         let hold = self.holds.get(&host.record.id);
-        let placement = Placement {
-            host: host.record.id,
-            grant,
-            choice,
-            passed: hold.filter(|hold| !hold.is_clearing()).map(|hold| hold.holder.run),
-        };
-        hold.is_none_or(|hold| hold.admits(host, applicant.request, &placement.grant, applicant.now))
-            .then_some((score, placement))
+        while let Some(hold) = hold.filter(|hold| !hold.admits(host, applicant.request, &grant, applicant.now)) {
+            // Two claimants with ranges would otherwise each wait for the other.
+            (hold.is_clearing() && need.give_up_a_card(&mut grant, host)).then_some(())?;
+        }
+        let passed = hold.filter(|hold| !hold.is_clearing()).map(|hold| hold.holder.run);
+        Some((score, Placement { host: host.record.id, grant, choice, passed }))
     }
 
     /// All ranks or none. `best` is the index's host for a run of one node.

@@ -68,7 +68,7 @@ fn settle(bench: &mut Bench) -> usize {
         story += &describe(bench);
         end(bench, victim, &stopped(bench.now));
         bench.cluster.schedule(bench.now);
-        assert!(claims.len() < 100, "runs preempt each other without end");
+        assert!(claims.len() < 100, "runs preempt each other without end:\n{story}");
     }
     for (name, id, tries) in claims.values() {
         let has_started = bench.run(*id).jobs[0].attempts.len() > *tries;

@@ -168,3 +168,39 @@ fn a_run_that_a_later_start_makes_a_borrower_is_stopped_at_once_for_a_lender() {
     let later = bench.submit(sized(1, json!({"owner": "a/a"})));
     assert_eq!(bench.statuses([later, within]), [Starting, Stopping]);
 }
+
+#[test]
+fn a_run_that_will_borrow_once_an_earlier_claim_is_met_stops_none_that_does_not() {
+    let mut bench = Bench::with(&[(8, 4), (8, 2)]);
+    set_quota(&mut bench.cluster, AccountKind::Project, "a", 4);
+    let of =
+        |owner, count, priority: u32| sized(count, json!({"owner": owner, "priority": priority, "preemptible": true}));
+    let [victim, spared, ..] =
+        [of("b/b", 4, 0), of("b/b", 2, 0), of("a/a", 4, 1), of("a/a", 2, 1)].map(|spec| bench.submit(spec));
+    assert_eq!(bench.statuses([victim, spared]), [Stopping, Starting]);
+}
+
+#[test]
+fn a_claim_is_not_lost_to_the_top_of_a_later_claimants_range() {
+    let mut bench = Bench::with(&[(8, 4), (8, 4), (2, 4)]);
+    let [slow, quick] = [(); 2].map(|()| {
+        bench.submit(
+            json!({"preemptible": true, "resources": {"cpu": {"min": 3}, "gpu": gpus(4, 4)["resources"]["gpu"]}}),
+        )
+    });
+    let gang = bench.submit(
+        json!({"nodes": 2, "priority": 2, "resources": {"cpu": {"min": 3}, "gpu": gpus(1, 1)["resources"]["gpu"]}}),
+    );
+    let range = bench.submit(json!({"nodes": 2, "priority": 1, "resources": gpus(3, 4)["resources"]}));
+    [quick, slow].into_iter().for_each(|victim| bench.finish(victim, stopped(bench.now)));
+    assert_eq!(bench.statuses([gang, range]), [Starting, Starting]);
+}
+
+#[test]
+fn two_claimants_with_ranges_share_a_host() {
+    let mut bench = Bench::with(&[(8, 4)]);
+    let victim = bench.submit(sized(4, json!({"preemptible": true})));
+    let both = [(); 2].map(|()| bench.submit(json!({"priority": 1, "resources": gpus(2, 4)["resources"]})));
+    bench.finish(victim, stopped(bench.now));
+    assert_eq!(bench.statuses(both), [Starting, Starting]);
+}
