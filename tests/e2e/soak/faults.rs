@@ -9,6 +9,7 @@ use std::{
 use berth_protocol::time::Timestamp;
 use fastrand::Rng;
 use nix::sys::signal::Signal;
+use serde_json::Value;
 
 use crate::support::{
     Berth,
@@ -85,11 +86,19 @@ fn strike_host(berth: &Berth, host: &Host, fault: Fault, length: Duration) {
             host.heal();
         }
         Fault::Gpu => {
-            let is_healthy = || berth.host(&host.ip)["gpus"][0]["healthy"] == true;
+            // The coordinator may be frozen for longer than a command waits.
+            let card = || {
+                let hosts: Vec<Value> =
+                    serde_json::from_slice(&berth.run(&["fleet", "--json"]).stdout).unwrap_or_default();
+                hosts
+                    .iter()
+                    .find(|view| view["name"] == host.ip)
+                    .map(|view| view["gpus"][0].clone())
+                    .unwrap_or_default()
+            };
+            let is_healthy = || card()["healthy"] == true;
             host.run("echo 79 >/run/nvml/draft; mv /run/nvml/draft /run/nvml/0.xid");
-            until("the card is quarantined", || {
-                berth.host(&host.ip)["gpus"][0]["problem"].to_string().contains("Xid 79")
-            });
+            until("the card is quarantined", || card()["problem"].to_string().contains("Xid 79"));
             sleep(length);
             until("it is cleared", || berth.run(&["fleet", "clear", &host.ip]).code == Some(0) && is_healthy());
         }
