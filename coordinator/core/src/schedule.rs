@@ -115,7 +115,9 @@ impl Cluster {
         // A hold is not lost because later runs of the same account have turned its holder into a borrower. One that
         // need not borrow may not, or it would take back what was lent only to have it taken back in turn.
         let must_borrow = is_short && request.is_preemptible && held.is_some_and(|holder| !holder.is_borrowing);
-        let (budget, is_over) = if must_borrow { (u64::MAX, false) } else { (own, is_short) };
+        // For the same reason it borrows nothing for the top of its range.
+        let needed = || request.demand.choices.iter().map(|ranks| Demand::gpu_millis(ranks)).max().unwrap_or(0);
+        let (budget, is_over) = if must_borrow { (needed(), false) } else { (own, is_short) };
         if is_over && request.is_preemptible {
             return false;
         }

@@ -204,3 +204,14 @@ fn two_claimants_with_ranges_share_a_host() {
     bench.finish(victim, stopped(bench.now));
     assert_eq!(bench.statuses(both), [Starting, Starting]);
 }
+
+#[test]
+fn a_claimant_that_a_later_start_makes_a_borrower_takes_the_bottom_of_its_range() {
+    let mut bench = Bench::with(&[(8, 4), (8, 1)]);
+    ["a", "b"].into_iter().for_each(|name| set_quota(&mut bench.cluster, AccountKind::Project, name, 2));
+    let borrower = bench.submit(sized(4, json!({"owner": "a/a", "preemptible": true})));
+    let lender = bench.submit(json!({"owner": "b/b", "preemptible": true, "resources": gpus(2, 3)["resources"]}));
+    let later = bench.submit(sized(1, json!({"owner": "b/b"})));
+    bench.finish(borrower, stopped(bench.now));
+    assert_eq!([later, lender].map(|id| bench.run(id).gpu_millis()), [1000, 2000]);
+}
